@@ -1,0 +1,1 @@
+"""Freshfeed: an open feed recommender on Spark, Delta and Redis."""

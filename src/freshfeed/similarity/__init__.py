@@ -1,0 +1,1 @@
+"""Kernels: arrays in, arrays out, and no Spark."""
