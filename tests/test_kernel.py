@@ -142,6 +142,7 @@ def test_products_that_underflow_neither_appear_nor_repeat_an_item(items):
     assert kernel_lists(a, a, ones, ones, k=5)[:3] == [[(1, 1.0)], [(0, 1.0)], []]
 
 
+@pytest.mark.filterwarnings("ignore:Method expects CSR input")  # implicit warns about its own conversion
 def test_scores_equal_the_cosine_of_implicit():
     seen, _, norm, _ = planted_problem(binary=True)
     model = CosineRecommender(K=21)  # its lists include the anchor
@@ -182,6 +183,11 @@ def test_bad_arguments_are_refused(norms, options, message):
         kernel_lists(seen, seen, norm, norm, **options)
 
 
-def test_transpose_refuses_a_column_beyond_the_width():
+def test_a_column_beyond_the_width_is_refused():
+    inside, beyond, norm = Rows.of([1], [0], [1]), Rows.of([1], [1], [1]), np.ones(1, np.float32)
     with pytest.raises(ValueError, match="does not fit"):
-        transpose(Rows.of([1], [3], [1]), 3)
+        transpose(beyond, 1)
+    with pytest.raises(ValueError, match="does not fit"):
+        top_k(beyond, inside, norm, norm, k=1)
+    with pytest.raises(ValueError, match="does not fit"):
+        top_k(inside, beyond, norm, norm, k=1)

@@ -1,19 +1,26 @@
 """Exact top-k item-to-item lists, one anchor at a time, in one dense accumulator (Gustavson's sparse product)."""
 
+from typing import Any
+
 import numpy as np
-from numba import njit
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba import njit, types
+from numba.extending import intrinsic
 
 from freshfeed.similarity.rows import Floats, Indices, Offsets, Rows
 from freshfeed.similarity.selection import pick_best
 
 HEAVY_SHARE = 0.5  # with this many additions per catalogue item, scanning all totals beats listing the touched ones
 NO_SCORE = np.float32(-1)
+USERS_AHEAD = 8  # how early a user's row is requested from memory
+LEAST_AHEAD = 64  # entries requested even of a short row, so that the loop's length is mostly predictable
+MOST_AHEAD = 256  # the processor follows a longer row by itself
+LINE = 16  # entries per cache line
 
 
 def transpose(rows: Rows, width: int) -> Rows:
     """Swap rows and columns, dropping zeros. Each output row keeps the order of the input rows."""
-    if len(rows.columns) and rows.columns.max() >= width:
-        raise ValueError(f"column {rows.columns.max()} does not fit in a width of {width}")
+    _check_width(rows, width)
     size = np.count_nonzero(rows.values)
     result = Rows(np.zeros(width + 1, np.int64), np.empty(size, np.uint32), np.empty(size, np.float32))
     _transpose(rows, result)
@@ -50,14 +57,23 @@ def top_k(
     if k < 1 or shrink < 0:
         raise ValueError(f"k must be positive and shrink not negative, got {k} and {shrink}")
     anchors = users_of._replace(offsets=users_of.offsets[start : stop + 1])
+    _check_width(anchors, len(items_of.offsets) - 1)
+    _check_width(items_of, items)
     additions = _additions(anchors, items_of.offsets)
     room = np.minimum(additions, min(k, items)).sum()
     best = Rows(np.zeros(stop - start + 1, np.int64), np.empty(room, np.uint32), np.empty(room, np.float32))
-    norms = [np.require(norm, np.float32, ["C", "W"]) for norm in (anchor_norm, item_norm)]
-    _fill(best, anchors, items_of, additions, *norms, k, np.float32(shrink), minimum, start)
+    anchor_norm, item_norm = [np.require(norm, np.float32, ["C", "W"]) for norm in (anchor_norm, item_norm)]
+    _fill(best, anchors, items_of, additions, anchor_norm, item_norm, k, np.float32(shrink), minimum, start)
     best.columns.resize(best.offsets[-1], refcheck=False)
     best.values.resize(best.offsets[-1], refcheck=False)
     return best
+
+
+def _check_width(rows: Rows, width: int) -> None:
+    """Compiled code checks no bounds, so a stray column would corrupt memory."""
+    columns = rows.columns[rows.offsets[0] : rows.offsets[-1]]
+    if len(columns) and columns.max() >= width:
+        raise ValueError(f"column {columns.max()} does not fit in a width of {width}")
 
 
 @njit(cache=True, nogil=True)
@@ -140,14 +156,39 @@ def _accumulate(
     anchors: Rows, row: int, items_of: Rows, minimum: bool, heavy: bool, totals: Floats, touched: Indices
 ) -> int:
     """Add the rows of one anchor's users into `totals`; unless heavy, list the items touched and count them."""
-    count = np.uint64(0)
+    count, last = np.uint64(0), len(anchors.columns) - 1
     for entry in range(anchors.offsets[row], anchors.offsets[row + 1]):
+        # Users' rows lie scattered in memory; on a large log, waiting for each one would double the time.
+        _prefetch(items_of.offsets, anchors.columns[min(entry + 2 * USERS_AHEAD, last)])
+        soon = anchors.columns[min(entry + USERS_AHEAD, last)]
+        first = items_of.offsets[soon]
+        span = items_of.offsets[soon + 1] - first + LINE - 1
+        for ahead in range(0, min(max(span, LEAST_AHEAD), MOST_AHEAD), LINE):
+            _prefetch(items_of.columns, first + ahead)
+            _prefetch(items_of.values, first + ahead)
+
         user, weight = anchors.columns[entry], anchors.values[entry]
+        # Unsigned indices spare Numba's test for negative ones.
         for at in range(np.uint64(items_of.offsets[user]), np.uint64(items_of.offsets[user + 1])):
             item, value = items_of.columns[at], items_of.values[at]
             total = totals[item]
             totals[item] = total + (min(weight, value) if minimum else weight * value)
-            if not heavy:
+            if not heavy:  # always write, and advance only past a new item: no branch to mispredict
                 touched[count] = item
                 count += np.uint64(total == 0)
     return int(np.int64(count))
+
+
+def _prefetch_definition(typing_context: Any, array: Any, index: Any) -> Any:
+    """Hint that `array[index]` will be read soon. An index past the end is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        operands = [address, *map(ir.IntType(32), (0, 3, 1))]  # for reading, into every cache level, as data
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind), operands)
+
+    return types.void(array, types.int64), emit
+
+
+_prefetch: Any = intrinsic(_prefetch_definition)

@@ -14,8 +14,7 @@ Bits = NDArray[np.int32]
 Keys = NDArray[np.int64]
 
 LAST_COLUMN = 0xFFFFFFFF
-BLOCK = 32  # scores that one vectorised test accepts or skips together
-SHORT_RUN = 160  # up to here, a vectorised quadratic sort beats partitioning
+SHORT_RUN = 48  # up to here, a vectorised quadratic sort beats partitioning
 
 
 @njit(cache=True, nogil=True)
@@ -30,6 +29,7 @@ def pick_best(scores: Floats, columns: Indices, keys: Keys, best_scores: Floats,
     wanted = min(found, len(best_scores))
     best_bits = best_scores.view(np.int32)
     start = 0
+    # Split a short run off the front, sort it into place, and go on with the rest; drop what falls beyond the best.
     while start < wanted:
         stop = found
         while stop - start > SHORT_RUN:
@@ -55,7 +55,7 @@ def _floor(bits: Bits, n: int, scratch: Keys) -> int:
             for at in range(len(stripe)):
                 maxima[at] = max(maxima[at], stripe[at])
     floor = 0
-    for bit in range(30, 15, -1):
+    for bit in range(30, 16, -1):  # bisect the exponent and six more bits: within 2% is close enough
         trial = floor | (1 << bit)
         floor = trial if _count_from(np.int32(trial), maxima) >= n else floor
     return floor
@@ -90,7 +90,7 @@ def _partition(keys: Keys) -> int:
         keys[at] = keys[front]
         keys[front] = key
         front += np.uint64(key >= pivot)
-    return min(int(np.int64(front)), len(keys) - 1)
+    return min(int(np.int64(front)), len(keys) - 1)  # the caller advances even if keys repeat
 
 
 @njit(cache=True, nogil=True)
