@@ -1,0 +1,33 @@
+BIN := .venv/bin
+# Read by the shell, so that a file name may hold spaces and quotes.
+export EVENTS ITEMS
+
+.PHONY: demo test lint check setup
+
+demo: setup
+	@$(BIN)/freshfeed --home .freshfeed demo $${EVENTS:+--events "$$EVENTS"} $${ITEMS:+--items "$$ITEMS"} $(OPTIONS)
+
+test: setup .venv/dev.done
+	$(BIN)/python -m pytest
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test
+
+setup: .venv/base.done
+	@scripts/setup.sh programs
+	@$(BIN)/freshfeed jars >/dev/null
+
+.venv/base.done: pyproject.toml
+	@scripts/setup.sh python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
+	@touch $@
+
+.venv/dev.done: .venv/base.done
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,110 @@
+"""The nightly jobs, and their order. Each takes a `Night`, may be run again, and returns a line for the log."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import date, timedelta
+
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
+
+from freshfeed.batch.importing import Importer
+from freshfeed.batch.night import Night, events_per_day, last_real_day
+from freshfeed.batch.profile_sums import update_profile_sums
+from freshfeed.batch.publish import publish
+from freshfeed.config import Settings
+from freshfeed.errors import FreshfeedError
+from freshfeed.lake import EVENTS, FEEDBACK, ITEM_STATS, LISTS, POPULAR
+from freshfeed.lists import item_lists, item_stats, popular_lists
+from freshfeed.profiles import groups, implicit_feedback, merge_aliases
+from freshfeed.profiles.feedback import weighed
+
+Say = Callable[[str], None]
+Step = Callable[[str], AbstractContextManager[object]]
+
+
+def import_inputs(spark: SparkSession, settings: Settings, day: date | None = None, say: Say = print) -> None:
+    """Read each configured input from shortly before where the log ends, so that a missed night leaves no gap."""
+    if not settings.inputs:
+        return
+    importer = Importer(spark, settings)
+    counts = events_per_day(importer.lake.read(EVENTS))
+    for name, config in settings.inputs.items():
+        first = min(last_real_day(counts), day or date.max) - timedelta(days=config.lookback_days) if counts else None
+        summary = importer.input(name, first, day, say)
+        say(f"{name}: {summary.rows:,} rows read, {summary.stored:,} stored, {summary.rejected:,} in quarantine")
+
+
+def build_feedback(night: Night) -> str:
+    config = night.feedback_config
+    events = merge_aliases(night.window, night.owners)
+    if weighed(night.window, night.items, config).where((F.col("weight") > 0) & F.col("item_id").isNotNull()).isEmpty():
+        raise FreshfeedError(
+            f"No event up to {night.day} is a positive, so nothing was changed. "
+            "See feedback.weights and feedback.window_days."
+        )
+    night.write(FEEDBACK, implicit_feedback(events, night.items, config, night.day))
+    return "one strength per user and item"
+
+
+def build_lists(night: Night) -> str:
+    lists = night.settings.lists
+    night.write(LISTS, item_lists(night.read(FEEDBACK, "feedback"), lists, night.settings.blocks), lists=list(lists))
+    return ", ".join(lists)
+
+
+def build_popular(night: Night) -> str:
+    config, feedback = night.settings.popular, night.read(FEEDBACK, "feedback")
+    night.write(ITEM_STATS, item_stats(feedback, config, night.day))
+    stats, members = night.lake.read(ITEM_STATS), groups(night.users, config)
+    night.write(POPULAR, popular_lists(stats, feedback, night.items, members, config, night.day))
+    return "item statistics and popular lists"
+
+
+JOBS: dict[str, Callable[[Night], str]] = {
+    "feedback": build_feedback,
+    "lists": build_lists,
+    "profiles": update_profile_sums,
+    "popular": build_popular,
+    "publish": publish,
+}
+STEPS = ("inputs", *JOBS)
+
+
+def run_nightly(
+    spark: SparkSession,
+    settings: Settings,
+    day: date | None = None,
+    steps: Sequence[str] = STEPS,
+    force: bool = False,
+    say: Say = print,
+    step: Step = nullcontext,
+) -> None:
+    """Run some or all `STEPS` for a day. `step` is entered around each, to show progress."""
+    if "inputs" in steps:
+        with step("inputs"):
+            import_inputs(spark, settings, day, say)
+    if not (jobs := [name for name in JOBS if name in steps]):
+        return
+    with step("reading the log"):
+        night = Night(spark, settings, day)
+    later = f" ({night.later_events:,} later events are left out)" if night.later_events else ""
+    say(f"Day {night.day}: {sum(night.counts.values()):,} events{later}")
+    if force or _is_due(night, say):
+        for name in jobs:
+            with step(name):
+                say(f"{name}: {JOBS[name](night)}")
+
+
+def _is_due(night: Night, say: Say) -> bool:
+    """A backfill has nothing to do, since every table is a snapshot. An empty night is a fault upstream."""
+    if not (live := night.last_published):
+        return True
+    if night.day.isoformat() < live["day"]:
+        say(f"{live['day']} is already published, so nothing was changed. Give --force to go back to {night.day}.")
+        return False
+    if night.day.isoformat() > live["day"] and sum(night.counts.values()) == live["events"]:
+        raise FreshfeedError(
+            f"No events came after {live['day']}, so version {live['version']} stays live. "
+            f"Check the import, or give --force to publish {night.day} all the same."
+        )
+    return True

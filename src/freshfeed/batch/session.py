@@ -1,0 +1,103 @@
+"""The Spark session of the `freshfeed` command, and the settings that any session needs for Delta."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pyspark.errors import PySparkRuntimeError
+from pyspark.logger import PySparkLogger
+from pyspark.sql import SparkSession
+
+from freshfeed.config import Settings
+from freshfeed.errors import FreshfeedError
+from freshfeed.services.jars import ensure_jars, spark_home
+from freshfeed.services.java import find_java
+
+DELTA = {
+    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+}
+MAX_LOG_BYTES = 10_000_000
+
+
+def spark_log(settings: Settings) -> Path:
+    return settings.home / "logs" / "spark.log"
+
+
+def start_spark(settings: Settings) -> SparkSession:
+    """Start Spark with Delta. All that the JVM and its Python workers print goes to the home's log."""
+    java = find_java()
+    jars = [str(jar) for jar in ensure_jars(settings.jars)]
+    # The pyspark of this environment is the one that the jars match, whatever else is installed.
+    os.environ |= {"SPARK_HOME": str(spark_home()), "JAVA_HOME": java.home}
+    for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):  # they print the trace of every error
+        PySparkLogger.getLogger(name).disabled = True
+    options: dict[str, str | bool] = {
+        **DELTA,
+        "spark.master": settings.spark.master,
+        "spark.app.name": "freshfeed",
+        "spark.driver.memory": settings.spark.memory,
+        "spark.driver.extraClassPath": os.pathsep.join(jars),
+        "spark.sql.session.timeZone": "UTC",
+        "spark.sql.warehouse.dir": str(settings.home / "warehouse"),
+        "spark.python.sql.dataFrameDebugging.enabled": False,  # several calls into the JVM per column expression
+        "spark.ui.enabled": False,
+        "spark.ui.showConsoleProgress": False,
+    }
+    if settings.spark.master.startswith("local"):
+        os.environ["PYSPARK_PYTHON"] = sys.executable
+        options |= _one_machine(settings.spark.master)
+    else:
+        options["spark.jars"] = ",".join(jars)
+    log = spark_log(settings)
+    try:
+        with _output_to(log):
+            return SparkSession.builder.config(map={**options, **settings.spark.conf}).getOrCreate()
+    except PySparkRuntimeError:
+        raise FreshfeedError(f"Spark did not start; {log} says why. Try `freshfeed doctor`.") from None
+
+
+def cause_of(error: Exception, settings: Settings) -> str:
+    """Write a Spark failure to the log, and return the line that says most."""
+    trace = "".join(traceback.format_exception(error))
+    with spark_log(settings).open("a", encoding="utf-8") as log:
+        log.write(trace)
+    if "OutOfMemoryError" in trace:
+        return f"It ran out of memory. Raise spark.memory above {settings.spark.memory}."
+    causes = re.findall(r"^(?:Caused by|): (.+)|^(\w+Error: .+)", str(error), re.MULTILINE)
+    return str("".join(causes[-1]) if causes else str(error).strip().partition("\n")[0])[:500]
+
+
+def _one_machine(master: str) -> dict[str, str | bool]:
+    """Spark's defaults suit a cluster. These cut the fixed cost of each query, which is most of a laptop's run."""
+    threads = master.removeprefix("local").strip("[]").split(",")[0] or "1"
+    cores = int(threads) if threads.isdigit() else os.cpu_count() or 1
+    return {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
+        "spark.default.parallelism": str(cores),
+        "spark.sql.shuffle.partitions": str(cores),
+        "spark.databricks.delta.snapshotPartitions": "1",
+    }
+
+
+@contextmanager
+def _output_to(log: Path) -> Iterator[None]:
+    """Processes that start inside keep the log as their output; pyspark offers no other way to set it."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    full = log.exists() and log.stat().st_size > MAX_LOG_BYTES
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    with log.open("w" if full else "a") as output:
+        try:
+            for stream in saved:
+                os.dup2(output.fileno(), stream)
+            yield
+        finally:
+            for stream, original in saved.items():
+                os.dup2(original, stream)
+                os.close(original)

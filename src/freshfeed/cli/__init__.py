@@ -1,0 +1,50 @@
+"""The `freshfeed` command. A command imports Spark only when it runs, so `similar` and `recommend` start fast."""
+
+import argparse
+import io
+import sys
+
+import redis
+import typer
+
+from freshfeed.cli import answers, demo, evaluating, importing, nightly, setup
+from freshfeed.cli.shell import Invocation, say
+from freshfeed.errors import FreshfeedError
+
+app = typer.Typer(
+    help="An open feed recommender on Spark, Delta and Redis.",
+    epilog="Every command takes --home DIR (FRESHFEED_HOME) and --config FILE (FRESHFEED_CONFIG).",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("import")(importing.import_records)
+for command in (
+    nightly.nightly,
+    answers.similar,
+    answers.recommend,
+    evaluating.evaluate,
+    demo.demo,
+    setup.doctor,
+    setup.jars,
+    setup.down,
+):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # Taken out first, so that they may stand before or after the command's name.
+    shared = argparse.ArgumentParser(prog="freshfeed", add_help=False, allow_abbrev=False)
+    shared.add_argument("--home")
+    shared.add_argument("--config")
+    given, rest = shared.parse_known_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(rest, prog_name="freshfeed", obj=Invocation(given.config, given.home))
+    except (FreshfeedError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(1)
+    except redis.RedisError as error:
+        say(f"Error: Redis failed: {error} Run `freshfeed doctor`.")
+        sys.exit(1)

@@ -1,0 +1,24 @@
+"""`nightly`."""
+
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from freshfeed.cli.importing import DAY
+from freshfeed.cli.shell import alone, say, spark_for, step
+
+
+def nightly(
+    context: typer.Context,
+    day: Annotated[
+        datetime | None, typer.Option("--date", formats=DAY, help="Default: the last of real traffic.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Publish even an older day, or one with no events.")] = False,
+) -> None:
+    """Build feedback, lists, profiles and popular lists, and publish them."""
+    settings = context.obj.settings
+    with alone(settings, "nightly", wait=False), spark_for(settings) as spark:
+        from freshfeed.batch.nightly import run_nightly
+
+        run_nightly(spark, settings, day.date() if day else None, force=force, say=say, step=step)

@@ -1,0 +1,116 @@
+"""`doctor`, `jars` and `down`: the set-up of this machine."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+import redis
+import typer
+
+from freshfeed.cli.shell import AsJson, print_json, print_table, spark_for, step
+from freshfeed.config import Settings
+from freshfeed.errors import FreshfeedError
+from freshfeed.events import KINDS
+from freshfeed.services.redis_server import PrivateRedis, find_redis_server, open_store
+
+
+def doctor(context: typer.Context, as_json: AsJson = False) -> None:
+    """Check Java, the jars, Redis, the lake and each input, and say how to mend what is wrong."""
+    settings = context.obj.settings
+    results = {name: _attempt(partial(check, settings)) for name, check in _CHECKS.items()}
+    if results["java"][0] and results["jars"][0]:
+        results["lake"] = _attempt(partial(_lake, settings))
+        results |= {f"input {name}": _attempt(partial(_input, settings, name)) for name in settings.inputs}
+    if as_json:
+        print_json({name: {"ok": ok, "detail": detail} for name, (ok, detail) in results.items()})
+    else:
+        print_table(
+            ("check", "state", ""), [(name, "ok" if ok else "FAILED", detail) for name, (ok, detail) in results.items()]
+        )
+    raise typer.Exit(0 if all(ok for ok, _ in results.values()) else 1)
+
+
+def jars(context: typer.Context) -> None:
+    """Fetch the Delta jars if need be, and print their paths for `spark-submit --jars`."""
+    from freshfeed.services.jars import ensure_jars
+
+    with step("fetching jars"):
+        paths = ensure_jars(context.obj.settings.jars)
+    print(",".join(map(str, paths)))
+
+
+def down(context: typer.Context) -> None:
+    """Stop all that this home started. Its data stays, and the next command starts it again."""
+    print("Stopped the private Redis." if PrivateRedis(context.obj.settings.home).stop() else "Nothing was running.")
+
+
+def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, check()
+    except (FreshfeedError, OSError) as error:
+        return False, str(error)
+
+
+def _home(settings: Settings) -> str:
+    try:
+        settings.home.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=settings.home).close()
+    except OSError as error:
+        raise FreshfeedError(
+            f"Cannot write to {settings.home} ({error.strerror}). Choose another with --home."
+        ) from None
+    return str(settings.home)
+
+
+def _java(settings: Settings) -> str:
+    from freshfeed.services.java import find_java
+
+    java = find_java()
+    return f"version {java.version} in {java.home}"
+
+
+def _jars(settings: Settings) -> str:
+    import zipfile
+
+    from freshfeed.services.jars import ensure_jars
+
+    with step("fetching jars"):
+        paths = ensure_jars(settings.jars)
+    if damaged := [str(path) for path in paths if not zipfile.is_zipfile(path)]:
+        raise FreshfeedError(f"Damaged: {', '.join(damaged)}. Delete what is damaged, and it is fetched again.")
+    return f"{len(paths)} in {paths[0].parent}"
+
+
+def _redis(settings: Settings) -> str:
+    if not settings.redis.url and not PrivateRedis(settings.home).running():
+        return f"{find_redis_server()} starts when a command needs it"
+    try:
+        store = open_store(settings)
+        store.client.set(f"{store.prefix}doctor", 1, ex=1)
+        live, policy = store.live(), store.client.info("memory").get("maxmemory_policy", "")
+    except redis.RedisError as error:
+        raise FreshfeedError(f"{error} Check that redis.url names a running primary, with its password.") from None
+    if policy.startswith("allkeys"):
+        raise FreshfeedError(f"The policy {policy} can evict part of a version. Set maxmemory-policy to noeviction.")
+    return f"version {live.version} is live" if live else "answers; nothing is published yet"
+
+
+def _lake(settings: Settings) -> str:
+    with spark_for(settings) as spark:
+        from freshfeed.lake import RECORDS, Lake
+
+        lake = Lake(spark, settings)
+        return f"{settings.lake_url}: " + ", ".join(
+            f"{lake.read(table).count():,} {name}" for name, table in RECORDS.items()
+        )
+
+
+def _input(settings: Settings, name: str) -> str:
+    with spark_for(settings) as spark:
+        from freshfeed.ingest.tables import read_input
+
+        config = settings.inputs[name]
+        return "gives " + ", ".join(read_input(spark, name, config, KINDS[config.kind], settings.feedback.weights)[1])
+
+
+_CHECKS = {"home": _home, "java": _java, "jars": _jars, "redis": _redis}

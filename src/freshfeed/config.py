@@ -1,0 +1,225 @@
+"""Typed settings: defaults, then one YAML file, then the environment. Each description is published in the docs."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsError
+
+from freshfeed.errors import FreshfeedError
+
+Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$", max_length=64)]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Weight = Annotated[float, Field(ge=-1000, le=1000)]
+
+BUILT_IN_WEIGHTS = {
+    "impression": 0.0,
+    "click": 1.0,
+    "watch": 2.5,
+    "like": 3.0,
+    "share": 3.0,
+    "comment": 3.0,
+    "purchase": 5.0,
+    "rating": 3.0,
+    "dislike": -3.0,
+    "search": 0.0,
+    "follow": 3.0,
+    "block": -3.0,
+}
+
+
+class Section(
+    BaseModel, extra="forbid", frozen=True, validate_default=True, allow_inf_nan=False, coerce_numbers_to_str=True
+): ...
+
+
+class Feedback(Section):
+    weights: dict[Name, Weight] = Field({}, description="Weight per event type, laid over the built-in ones.")
+    watch_slope: NonNegativeFloat = Field(1, description="A watch weighs `weights.watch` + this x log10(share).")
+    skip_share: float = Field(0.1, gt=0, le=1, description="A watch of a smaller share is a skip, unless it is long.")
+    long_seconds: PositiveFloat = Field(30, description="A watch of this many seconds is never a skip.")
+    default_duration_seconds: PositiveFloat = Field(60, description="Stands in for an item's missing duration.")
+    min_rating: float | None = Field(None, description="Lowest positive rating. Unset: 70% of the log's scale.")
+    half_life_days: PositiveFloat | None = Field(90, description="Strength halves at this age. `null`: no decay.")
+    window_days: PositiveInt | None = Field(None, description="Days of the log that are read. Unset: all.")
+
+    @field_validator("weights")
+    @classmethod
+    def _over_built_in(cls, weights: dict[str, float]) -> dict[str, float]:
+        return BUILT_IN_WEIGHTS | weights
+
+
+class ItemList(Section):
+    method: Literal["cosine", "bm25", "min", "rp3beta"] = Field("cosine", description="The similarity.")
+    k: int = Field(100, ge=1, le=2000, description="Neighbours kept per item.")
+    weight: NonNegativeFloat = Field(1, description="Factor in recommendations. 0 keeps the list for `similar` only.")
+    binary: bool = Field(False, description="Count every positive as 1, whatever its strength.")
+    normalize: bool = Field(False, description="Scale each item's scores to sum to 1.")
+    max_inbound: PositiveInt | None = Field(None, description="Keep an item in only this many lists, its best.")
+    shrink: NonNegativeFloat = Field(0, description="`cosine`, `min`: distrust of pairs with few shared users.")
+    k1: PositiveFloat = Field(1.2, description="`bm25`: how slowly strength saturates.")
+    b: float = Field(0.75, ge=0, le=1, description="`bm25`: how far popular items are scaled down.")
+    alpha: float = Field(0.6, gt=0, le=2, description="`rp3beta`: power on each step of the walk.")
+    beta: float = Field(0.2, ge=0, le=2, description="`rp3beta`: penalty on popular neighbours.")
+
+
+class Blocks(Section):
+    max_history: int = Field(500, ge=2, description="Items kept per user. A user's cost grows with its square.")
+    max_users: PositiveInt = Field(20_000, description="An anchor with more users is scored on about this many.")
+    seed: int = Field(0, description="Picks the items and users that the two caps keep.")
+    max_entries: PositiveInt = Field(12_000_000, description="History entries per task; each takes about 100 bytes.")
+    count: PositiveInt | None = Field(None, description="Number of blocks. Unset: the fewest that fit, one per core.")
+
+
+class Profiles(Section):
+    half_life_days: PositiveFloat = Field(30, description="An interest halves at this age.")
+    keep: PositiveInt = Field(30, description="Categories, tags and authors published per person, of each.")
+    imported_weight: NonNegativeFloat = Field(3, description="What a user's imported `interests` weigh in all.")
+
+
+class Popular(Section):
+    half_life_days: PositiveFloat = Field(3, description="A user's vote for an item halves at this age.")
+    size: PositiveInt = Field(500, description="Items per popular list.")
+    group_by: list[str] = Field(["gender", "age_group", "country"], description="User attributes that form a group.")
+    min_group_users: PositiveInt = Field(3, description="Members who must like an item for their group's list.")
+
+
+class Recommend(Section):
+    anchors: PositiveInt = Field(200, description="A user's strongest items whose lists are blended.")
+    top_n: int = Field(0, ge=0, le=1000, description="Write this many items per user to `recommendations`. 0: off.")
+
+
+class Input(Section):
+    kind: Literal["events", "items", "users"] = Field("events", description="What the rows are.")
+    table: str | None = Field(None, description="A catalog table.")
+    query: str | None = Field(None, description="A Spark SQL query.")
+    path: str | None = Field(None, description="A folder or URL of Parquet or Delta.")
+    format: Literal["parquet", "delta"] | None = Field(None, description="Of `path`. Unset: Delta if it has a log.")
+    columns: dict[str, str] = Field({}, description="A SQL expression per field; usual column names need none.")
+    flags: dict[Name, str] = Field({}, description="A SQL expression per event type; each true one is an event.")
+    where: str | None = Field(None, description="A SQL condition on the rows to read.")
+    day: str | None = Field(None, description="A row's day in SQL, best the partition column. Unset: from `time`.")
+    lookback_days: NonNegativeInt = Field(1, description="Earlier days that `nightly` reads again, for late rows.")
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.table, self.query, self.path)) != 1:
+            raise ValueError("give exactly one of table, query and path")
+        return self
+
+
+class Redis(Section):
+    url: SecretStr | None = Field(None, description="`redis://`, `rediss://` or `unix://`. Unset: a private server.")
+    prefix: str = Field("freshfeed:", description="Starts every key.")
+    keep_versions: int = Field(2, ge=2, description="Published versions kept, the live one included.")
+
+
+class Lake(Section):
+    url: str | None = Field(None, description="Folder or URL of the Delta tables. Unset: `lake` in the home.")
+    keep_days: NonNegativeInt = Field(7, description="Days for which a replaced nightly table stays readable.")
+
+
+class Spark(Section):
+    master: str = Field("local[*]", description="For the `freshfeed` command; spark-submit sets its own.")
+    memory: str = Field("3g", pattern=r"^\d+[mMgG]$", description="Heap of the driver that the command starts.")
+    conf: dict[str, str | bool] = Field({}, description="Further Spark properties.")
+
+
+class Jars(Section):
+    folder: Folder | None = Field(None, description="Where the jars are kept. Unset: `~/.cache/freshfeed/jars`.")
+    mirror: SecretStr | None = Field(None, description="URL of a Maven repository to fetch them from.")
+
+
+DEFAULT_LISTS = {
+    "rp3beta": ItemList(method="rp3beta", k=200, normalize=True),
+    "itemcf": ItemList(method="cosine", shrink=10, weight=0),
+}
+
+
+class Settings(
+    BaseSettings, frozen=True, env_prefix="FRESHFEED_", env_nested_delimiter="__", env_parse_none_str="null"
+):
+    home: Folder = Field(Path("~/.freshfeed"), description="Holds the lake, the private Redis and the logs.")
+    feedback: Feedback = Feedback()
+    lists: dict[Name, ItemList] = Field(
+        DEFAULT_LISTS, min_length=1, description="Replaces the default lists. `similar` shows the first."
+    )
+    blocks: Blocks = Blocks()
+    profiles: Profiles = Profiles()
+    popular: Popular = Popular()
+    recommend: Recommend = Recommend()
+    inputs: dict[Name, Input] = Field({}, description="Tables that `import` and `nightly` read.")
+    redis: Redis = Redis()
+    lake: Lake = Lake()
+    spark: Spark = Spark()
+    jars: Jars = Jars()
+
+    @field_validator("lists")
+    @classmethod
+    def _names_are_free(cls, lists: dict[str, ItemList]) -> dict[str, ItemList]:
+        if any(name.startswith("popular") for name in lists):
+            raise ValueError("names that start with 'popular' belong to the popular lists")
+        return lists
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    @property
+    def lake_url(self) -> str:
+        return as_url(self.lake.url or str(self.home / "lake"))
+
+
+def as_url(place: str) -> str:
+    """A URL as it is, or a folder's absolute path, which Delta needs."""
+    return place.rstrip("/") if ":/" in place else str(Path(place).expanduser().absolute())
+
+
+def load_settings(config: Path | str | None = None, home: Path | str | None = None) -> Settings:
+    """Read the file (or the one that `FRESHFEED_CONFIG` names) and the environment. `home` overrides both."""
+    config = config or os.environ.get("FRESHFEED_CONFIG")
+    values = _read_yaml(Path(config)) if config else {}
+    # The environment may change one key of a default list, so the defaults must be there to merge with.
+    values.setdefault("lists", {name: entry.model_dump() for name, entry in DEFAULT_LISTS.items()})
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        raise FreshfeedError(f"Bad settings in {config or 'the environment'}. " + "; ".join(problems)) from None
+    except SettingsError as error:
+        raise FreshfeedError(f"Bad settings in the environment: {error}. A list or a section is JSON.") from None
+    return settings.model_copy(update={"home": Path(home).expanduser().absolute()}) if home else settings
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise FreshfeedError(f"Cannot read the config file {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise FreshfeedError(f"{path} must hold `key: value` lines, such as `home: /data/freshfeed`.")
+    # BaseSettings takes keywords of its own, which a file must not reach.
+    if unknown := [key for key in values if key not in Settings.model_fields]:
+        raise FreshfeedError(f"Unknown key {unknown[0]!r} in {path}. Known: {', '.join(Settings.model_fields)}.")
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,142 @@
+"""The fields of events, items and users, with the column names under which they usually come."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import xxhash
+
+MAX_ID_LENGTH = 512
+MAX_VALUE_LENGTH = 200_000
+
+
+class Form(Enum):
+    """How a value is written; it decides the parser and the stored type."""
+
+    ID = auto()
+    TEXT = auto()
+    TIME = auto()
+    NUMBER = auto()
+    SECONDS = auto()
+    INTEGER = auto()
+    FLAG = auto()
+    LABELS = auto()
+    IDS = auto()
+    MAP = auto()
+    WEIGHTS = auto()
+    VECTORS = auto()
+
+
+SQL_TYPES = {
+    Form.ID: "string",
+    Form.TEXT: "string",
+    Form.TIME: "timestamp",
+    Form.NUMBER: "double",
+    Form.SECONDS: "double",
+    Form.INTEGER: "int",
+    Form.FLAG: "boolean",
+    Form.LABELS: "array<string>",
+    Form.IDS: "array<string>",
+    Form.MAP: "map<string,string>",
+    Form.WEIGHTS: "map<string,double>",
+    Form.VECTORS: "map<string,array<float>>",
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    form: Form
+    usual_names: str = ""  # separated by spaces, the likeliest first
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of record. Its first field is the id that every record needs."""
+
+    name: str
+    fields: tuple[Field, ...]
+
+    @property
+    def key(self) -> str:
+        return self.fields[0].name
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        return {field.name: field.form for field in self.fields}
+
+    @property
+    def schema(self) -> str:
+        return ", ".join(f"{field.name} {SQL_TYPES[field.form]}" for field in self.fields)
+
+
+_USER = "user uid customer_id visitor_id member_id viewer_id account_id"
+_ITEM = "item iid video_id article_id movie_id product_id content_id news_id post_id track_id song_id book_id sku"
+_AUTHOR = "author creator_id uploader_id channel_id"
+
+EVENTS = Kind(
+    "events",
+    (
+        Field("user_id", Form.ID, _USER),
+        Field("item_id", Form.ID, _ITEM),
+        Field("type", Form.TEXT, "event_type event event_name action action_type behavior behavior_type"),
+        Field(
+            "time", Form.TIME, "timestamp event_time event_timestamp ts time_ms timestamp_ms datetime created_at date"
+        ),
+        Field("event_id", Form.ID),
+        Field("request_id", Form.ID),
+        Field("session_id", Form.ID),
+        Field("scene", Form.TEXT),
+        Field("position", Form.INTEGER),
+        Field("value", Form.NUMBER, "rating stars amount"),
+        Field(
+            "watch_seconds", Form.SECONDS, "seconds_watched watch_time watch_time_ms watch_ms play_time play_time_ms"
+        ),
+        Field("query", Form.TEXT, "search_query"),
+        Field("author_id", Form.ID, _AUTHOR),
+        Field("context", Form.MAP),
+    ),
+)
+ITEMS = Kind(
+    "items",
+    (
+        Field("item_id", Form.ID, f"{_ITEM} id"),
+        Field("title", Form.TEXT, "name headline"),
+        Field("text", Form.TEXT, "description abstract summary body"),
+        Field("categories", Form.LABELS, "category genres genre category_id section"),
+        Field("tags", Form.LABELS, "tag keywords"),
+        Field("author_id", Form.ID, _AUTHOR),
+        Field("published_at", Form.TIME, "published publish_time publish_date created_at created_at_ts upload_dt"),
+        Field("updated_at", Form.TIME, "updated modified_at last_modified"),
+        Field("expires_at", Form.TIME, "expires expiry expiry_date"),
+        Field("duration_seconds", Form.SECONDS, "duration duration_ms"),
+        Field("hidden", Form.FLAG, "is_hidden"),
+        Field("vectors", Form.VECTORS),
+        Field("attributes", Form.MAP),
+    ),
+)
+USERS = Kind(
+    "users",
+    (
+        Field("user_id", Form.ID, f"{_USER} id"),
+        Field("updated_at", Form.TIME, "updated modified_at last_modified"),
+        Field("interests", Form.WEIGHTS),
+        Field("aliases", Form.IDS, "devices device_ids"),
+        Field("attributes", Form.MAP),
+    ),
+)
+# Another system's output, for `evaluate`.
+RECOMMENDATIONS = Kind(
+    "recommendations",
+    (
+        Field("user_id", Form.ID, _USER),
+        Field("item_id", Form.ID, _ITEM),
+        Field("rank", Form.INTEGER, "position"),
+        Field("score", Form.NUMBER, "prediction"),
+    ),
+)
+KINDS = {kind.name: kind for kind in (EVENTS, ITEMS, USERS)}
+
+
+def id_hash(text: str) -> int:
+    """The signed 64-bit hash that Spark's `xxhash64` gives for the same string."""
+    return int.from_bytes(xxhash.xxh64_digest(text.encode(errors="surrogateescape"), seed=42), signed=True)

@@ -1,0 +1,140 @@
+"""`similar` and `recommend`, answered from the published version in Redis. No Spark, and no compiler."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from freshfeed.errors import FreshfeedError
+from freshfeed.events import id_hash
+from freshfeed.similarity.blend import BY_CATEGORY, OVERALL, Sources, blend
+from freshfeed.similarity.rows import Rows
+from freshfeed.store import SCORED_ITEM, Manifest, Shelf, Store
+
+MAX_ITEMS = 1000
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Published:
+    """One version, so that an answer never mixes two."""
+
+    store: Store
+    manifest: Manifest
+
+    @classmethod
+    def live(cls, store: Store) -> "Published":
+        if manifest := store.live():
+            return cls(store, manifest)
+        raise FreshfeedError("Nothing is published yet. Run `freshfeed import events FILE`, then `freshfeed nightly`.")
+
+    def similar(self, item_id: str, n: int, now: datetime, list_name: str | None = None) -> Json:
+        """An item's neighbours. One that has none gets what is popular in its first category, as a fallback."""
+        names = [name for name, _ in self.manifest.lists]
+        source = list_name or names[0]
+        if source not in names:
+            raise FreshfeedError(f"No list named {source!r} is published. There are: {', '.join(names)}.")
+        anchor = id_hash(item_id)
+        if not (record := self._records([anchor])[0]):
+            raise FreshfeedError(
+                f"The item {item_id!r} is in neither the log nor the catalogue of {self.manifest.day}."
+            )
+        because: Json = {"because": item_id, "because_title": record.get("title")}
+        [entries] = self._scored(Shelf.LISTS, [f"{source}:{anchor}"])
+        if fallback := not len(entries) and bool(record.get("categories")):
+            source, because = BY_CATEGORY, {"because": record["categories"][0], "because_title": None}
+            [entries] = self._scored(Shelf.LISTS, [f"{source}:{because['because']}"])
+        entries = entries[entries["item"] != anchor]
+        items = [
+            _entry(each, score, source) | because
+            for each, score in zip(self._records(entries["item"].tolist()), entries["score"], strict=True)
+            if _is_servable(each, now)
+        ]
+        return {"items": items[:n], "fallback": fallback, "versions": self._versions()}
+
+    def recommend(self, user_id: str, n: int, now: datetime) -> Json:
+        """The blend of the lists of the user's strongest items, filled up from the popular lists."""
+        [owner] = self.store.get(self.manifest.version, Shelf.ALIASES, [user_id])
+        person = owner.decode() if owner else user_id
+        [history] = self._scored(Shelf.HISTORIES, [person])
+        [record] = self.store.get(self.manifest.version, Shelf.PEOPLE, [person])
+        items = self._best(history, json.loads(record or "{}").get("fallbacks", {}), n, now)
+        return {
+            "request_id": None,  # nothing is logged as served
+            "items": items,
+            "cursor": None,
+            "fallback": all(item["source"].startswith(OVERALL) for item in items),
+            "degraded": False,
+            "arms": {},
+            "versions": self._versions(),
+        }
+
+    def _best(self, history: NDArray[np.void], fallbacks: dict[str, float], n: int, now: datetime) -> list[Json]:
+        weights = {name: weight for name, weight in self.manifest.lists if weight}
+        anchors = history["item"][history["score"] > 0][: self.manifest.anchors]
+        names = [*(f"{name}:{anchor}" for anchor in anchors for name in weights), *fallbacks, f"{OVERALL}:"]
+        personal = len(anchors) * len(weights)
+        lists = self._scored(Shelf.LISTS, names)
+        hashes = np.unique(np.concatenate([each["item"] for each in [history, *lists]]))
+        row_of = np.full((len(hashes), len(weights)), -1)
+        row_of[np.searchsorted(hashes, anchors)] = np.arange(personal).reshape(len(anchors), len(weights))
+        servable = np.ones(len(hashes), np.bool_)
+        sources = Sources(_rows(lists, hashes), row_of, np.array([*weights.values()], float), len(names) - 1, servable)
+        spare = Rows.of([len(fallbacks)], np.arange(personal, len(names) - 1), list(fallbacks.values()))
+        # Only the records of the winners are read. If some may not be served, look further down, then blend again.
+        depth = n
+        while True:
+            items, scores, rows = (
+                each[0] for each in blend(_rows([history], hashes), spare, sources, len(anchors), depth)
+            )
+            items = items[items >= 0]
+            records = self._records(hashes[items].tolist())
+            servable[items] = [_is_servable(record, now) for record in records]
+            if servable[items[:n]].all():
+                break
+            depth = min(4 * depth, 4 * MAX_ITEMS)
+        reasons = [names[row].split(":", 1) for row in rows[: min(n, len(items))]]
+        return [
+            _entry(record, score, source) | self._because(source, key)
+            for record, score, (source, key) in zip(records, scores, reasons, strict=False)
+        ]
+
+    def _because(self, source: str, key: str) -> Json:
+        if source.startswith(OVERALL):
+            return {"because": key or None, "because_title": None}
+        [anchor] = self._records([int(key)])
+        return {"because": anchor["item_id"], "because_title": anchor.get("title")}
+
+    def _records(self, hashes: Sequence[int]) -> list[Json]:
+        texts = self.store.get(self.manifest.version, Shelf.ITEMS, [str(each) for each in hashes])
+        return [json.loads(text or "{}") for text in texts]
+
+    def _scored(self, shelf: Shelf, fields: Sequence[str]) -> list[NDArray[np.void]]:
+        return [
+            np.frombuffer(packed or b"", SCORED_ITEM) for packed in self.store.get(self.manifest.version, shelf, fields)
+        ]
+
+    def _versions(self) -> Json:
+        return {"lists": self.manifest.version, "day": self.manifest.day}
+
+
+def _rows(lists: Sequence[NDArray[np.void]], hashes: NDArray[np.int64]) -> Rows:
+    entries = np.concatenate(lists)
+    return Rows.of([len(each) for each in lists], np.searchsorted(hashes, entries["item"]), entries["score"])
+
+
+def _is_servable(record: Json, now: datetime) -> bool:
+    return bool(record) and record.get("from", float("-inf")) <= now.timestamp() < record.get("until", float("inf"))
+
+
+def _entry(record: Json, score: float, source: str) -> Json:
+    return {
+        "item_id": record["item_id"],
+        "title": record.get("title"),
+        "score": float(f"{score:.7g}"),
+        "source": source,
+    }

@@ -1,0 +1,152 @@
+"""The Delta tables, each declared once, and the one way to read and write them."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from delta.tables import DeltaTable
+from pyspark.sql import DataFrame, DataFrameWriterV2, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
+
+from freshfeed import events
+from freshfeed.config import Settings
+from freshfeed.errors import FreshfeedError
+
+FORMAT = "1"
+DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    schema: str
+    partition: str | None = None
+
+    def conform(self, rows: DataFrame) -> DataFrame:
+        """The table's columns in order, null where `rows` has none."""
+        fields = StructType.fromDDL(self.schema)
+        assert isinstance(fields, StructType)
+        present = set(rows.columns)
+        return rows.select(
+            [(F.col(f.name) if f.name in present else F.lit(None)).cast(f.dataType).alias(f.name) for f in fields]
+        )
+
+    def empty(self, spark: SparkSession) -> DataFrame:
+        return self.conform(spark.range(0).where(F.lit(False)))
+
+
+_RANKED = "items array<string>, scores array<float>"
+_INTERESTS = "map<string,float>"
+
+EVENTS = Table("events", f"{events.EVENTS.schema}, key long, day date", partition="day")
+ITEMS = Table("items", f"{events.ITEMS.schema}, field_times map<string,timestamp>")
+USERS = Table("users", f"{events.USERS.schema}, field_times map<string,timestamp>")
+QUARANTINE = Table("quarantine", "kind string, source string, reason string, record string")
+FEEDBACK = Table(
+    "feedback", "user_id string, item_id string, strength float, time timestamp, impressions long, clicks long"
+)
+LISTS = Table("lists", f"list string, item_id string, {_RANKED}")
+ITEM_STATS = Table(
+    "item_stats",
+    "item_id string, users long, fans long, impressions long, clicks long, popularity double, last_time timestamp",
+)
+POPULAR = Table("popular", f"list string, key string, {_RANKED}")
+PROFILE_SUMS = Table("profile_sums", "user_id string, kind string, key string, weight double, parts long")
+PROFILE_ITEMS = Table("profile_items", "item_id string, first_day date")
+PROFILES = Table("profiles", f"user_id string, categories {_INTERESTS}, tags {_INTERESTS}, authors {_INTERESTS}")
+RECOMMENDATIONS = Table(
+    "recommendations", "user_id string, rank int, item_id string, score float, source string, because string"
+)
+PUBLISHED = Table("published", "version string, day date, tables map<string,long>")
+RECORDS = {table.name: table for table in (EVENTS, ITEMS, USERS)}
+
+
+class Lake:
+    """The tables under one URL. A table that was never written reads as empty."""
+
+    def __init__(self, spark: SparkSession, settings: Settings) -> None:
+        self.spark = spark
+        self._url = settings.lake_url
+        self._keep_days = settings.lake.keep_days
+
+    def path(self, table: Table) -> str:
+        return f"{self._url}/{table.name}"
+
+    def exists(self, table: Table) -> bool:
+        return bool(self._properties(table))
+
+    def read(self, table: Table, version: int | None = None) -> DataFrame:
+        """The table now, or at a version. Version -1 is the time before its first write."""
+        if version == -1 or not self.exists(table):
+            return table.empty(self.spark)
+        reader = self.spark.read.format("delta")
+        return (reader if version is None else reader.option("versionAsOf", version)).load(self.path(table))
+
+    def version(self, table: Table) -> int:
+        return int(self._last_commit(table)["version"]) if self.exists(table) else -1
+
+    def identity(self, table: Table) -> str:
+        """Tells a table from one that was deleted and written anew at the same path."""
+        return str(self._delta(table).detail().collect()[0]["id"])
+
+    def stamp(self, table: Table) -> dict[str, Any]:
+        """What `replace` recorded with the table's present rows."""
+        return dict(json.loads(self._properties(table).get("freshfeed.stamp", "{}")))
+
+    def append(self, table: Table, rows: DataFrame) -> int:
+        """Returns the number of rows."""
+        before = self.version(table)
+        writer = self._writer(table, rows)
+        if before >= 0:
+            writer.append()
+        else:
+            writer.create()
+        commit = self._last_commit(table)
+        return int(commit["operationMetrics"]["numOutputRows"]) if commit["version"] > before else 0
+
+    def upsert(self, table: Table, rows: DataFrame, key: str) -> int:
+        """Replace the rows with these keys, and add the others. Returns the number of rows."""
+        if not self.exists(table):
+            return self.append(table, rows)
+        merge = self._delta(table).alias("old").merge(table.conform(rows).alias("new"), f"old.{key} = new.{key}")
+        return int(merge.whenMatchedUpdateAll().whenNotMatchedInsertAll().execute().collect()[0]["num_affected_rows"])
+
+    def replace(self, table: Table, rows: DataFrame, stamp: dict[str, Any]) -> None:
+        """Swap in new rows and their stamp in one commit. Files of older versions go every `keep_days`."""
+        now = time.time()
+        swept = float(self._properties(table).get("freshfeed.swept", now))
+        due = now - swept > self._keep_days * DAY_SECONDS
+        writer = self._writer(table, rows).tableProperty("freshfeed.stamp", json.dumps(stamp))
+        writer = writer.tableProperty("freshfeed.swept", str(now if due else swept))
+        writer.tableProperty("delta.deletedFileRetentionDuration", f"interval {self._keep_days} days").createOrReplace()
+        if due:
+            self._delta(table).vacuum()
+
+    def _writer(self, table: Table, rows: DataFrame) -> DataFrameWriterV2:
+        writer = table.conform(rows).writeTo(self._sql_name(table)).using("delta")
+        writer = writer.tableProperty("freshfeed.format", FORMAT)
+        return writer.partitionedBy(F.col(table.partition)) if table.partition else writer
+
+    def _sql_name(self, table: Table) -> str:
+        return "delta.`" + self.path(table).replace("`", "``") + "`"
+
+    def _delta(self, table: Table) -> DeltaTable:
+        return DeltaTable.forPath(self.spark, self.path(table))
+
+    def _last_commit(self, table: Table) -> dict[str, Any]:
+        return self._delta(table).history(1).collect()[0].asDict()
+
+    def _properties(self, table: Table) -> dict[str, str]:
+        if not DeltaTable.isDeltaTable(self.spark, self.path(table)):
+            return {}
+        properties = {
+            row.key: row.value for row in self.spark.sql(f"SHOW TBLPROPERTIES {self._sql_name(table)}").collect()
+        }
+        if (found := properties.get("freshfeed.format")) != FORMAT:
+            raise FreshfeedError(
+                f"The table {self.path(table)} has Freshfeed format {found}, and this release reads format {FORMAT}. "
+                "Upgrade Freshfeed, or give lake.url a folder of its own."
+            )
+        return properties

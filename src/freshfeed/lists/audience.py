@@ -1,0 +1,47 @@
+"""What recommending needs to know of each user, as one row."""
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from freshfeed.lake import EVENTS, ITEMS
+from freshfeed.similarity.blend import BY_CATEGORY, BY_GROUP, GROUP_WEIGHT
+
+FALLBACK_CATEGORIES = 3
+
+
+def barred_items(events: DataFrame, items: DataFrame) -> DataFrame:
+    """`user_id` and `item_id` for the user's own items, and for those of the authors whom they block."""
+    authored = ITEMS.conform(items).where(F.col("author_id").isNotNull()).select("item_id", "author_id")
+    said = EVENTS.conform(events).where(F.col("type").isin("block", "follow"))
+    said = said.join(authored.withColumnRenamed("author_id", "maker"), "item_id", "left")
+    last_word = said.groupBy("user_id", F.coalesce("author_id", "maker").alias("author_id")).agg(
+        F.max(F.struct("time", (F.col("type") == "block").alias("blocks"))).alias("last")
+    )
+    blocked = last_word.where("last.blocks").join(authored, "author_id").select("user_id", "item_id")
+    return blocked.unionByName(authored.select(F.col("author_id").alias("user_id"), "item_id"))
+
+
+def audience(feedback: DataFrame, barred: DataFrame, profiles: DataFrame, groups: DataFrame) -> DataFrame:
+    """Per user: the profile; `items` never to recommend with their `scores`, strongest first; and `fallbacks`.
+
+    A score is the user's strength, so the items above 0 are the anchors. `fallbacks` weighs popular lists by name.
+    """
+    # Negated, so that a plain sort puts the strongest first and, of equals, the latest.
+    met = feedback.select(
+        "user_id", (-F.col("strength")).alias("minus"), (-F.unix_micros("time")).alias("age"), "item_id"
+    )
+    rows = met.unionByName(barred.withColumns({"minus": F.lit(0).cast("float"), "age": F.lit(0).cast("long")}))
+    entries = F.sort_array(F.collect_list(F.struct("minus", "age", "item_id"))).alias("entries")
+    histories = rows.repartition("user_id").groupBy("user_id").agg(entries)
+    strengths = F.transform("entries.minus", lambda minus: -minus)
+    histories = histories.select("user_id", F.col("entries.item_id").alias("items"), strengths.alias("scores"))
+    people = histories.join(profiles, "user_id", "full").join(groups, "user_id", "full")
+    favourites = F.slice(F.coalesce(F.map_entries("categories"), F.array()), 1, FALLBACK_CATEGORIES)
+    by_category = F.transform(favourites, lambda each: _fallback(BY_CATEGORY, each["key"], each["value"]))
+    by_group = _fallback(BY_GROUP, F.col("group"), F.lit(GROUP_WEIGHT))
+    fallbacks = F.when(F.col("group").isNull(), by_category).otherwise(F.array_append(by_category, by_group))
+    return people.withColumn("fallbacks", F.map_from_entries(fallbacks))
+
+
+def _fallback(name: str, key: Column, weight: Column) -> Column:
+    return F.struct(F.concat(F.lit(f"{name}:"), key).alias("key"), weight.cast("float").alias("value"))

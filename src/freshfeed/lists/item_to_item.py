@@ -1,0 +1,142 @@
+"""Item-to-item lists by the block method: pairs of items are never materialised.
+
+The anchors are split into blocks. Each user's history goes, as one array, to every block that holds one of their
+items, and a task runs the kernel over its block for all the configured lists.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from freshfeed.config import Blocks, ItemList
+from freshfeed.frames import cores, exact_sum, first_per, flat
+from freshfeed.lake import LISTS
+from freshfeed.similarity.rows import Rows
+from freshfeed.similarity.weightings import Block, Catalogue, neighbours
+
+_TOTALS = ("users", "total", "squares")
+_ENTRIES_PER_BATCH = 500_000
+
+
+def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Blocks) -> DataFrame:
+    """Per `list` and `item_id`: its neighbours as `items` and `scores`, best first.
+
+    `feedback` has one row per `user_id` and `item_id`, with a `strength`. Ties go to the item with more users, then
+    to the lower id. Runs a small query to choose the number of blocks, and one more if a list is BM25.
+    """
+    positives = feedback.where(F.col("strength") > 0).select(
+        F.col("user_id").cast("string"), F.col("item_id").cast("string"), F.col("strength").cast("float")
+    )
+    blocks = config.count or _fewest_blocks(positives, config)
+    capped = first_per(positives.repartition("user_id"), ["user_id"], [_draw(config)], config.max_history)
+    strength = F.col("strength").cast("double")
+    totals = capped.groupBy("item_id").agg(
+        F.count("*").cast("int").alias("users"),
+        exact_sum(strength).cast("float").alias("total"),
+        exact_sum(strength * strength).cast("float").alias("squares"),
+    )
+    catalogue = _catalogue(totals) if any(each.method == "bm25" for each in lists.values()) else Catalogue(0, 0, 0.0)
+    # The draw that caps a history favours low values, so the one that caps an anchor must be another.
+    counts = F.pmod(F.xxhash64(_draw(config)), F.col("users")) < config.max_users
+    block = F.when(counts, F.pmod(F.xxhash64("item_id"), F.lit(blocks))).otherwise(-1).cast("int")
+    entry = F.struct("item_id", "strength", *_TOTALS, block.alias("block"))
+    histories = capped.join(totals, "item_id").groupBy("user_id").agg(F.collect_list(entry).alias("history"))
+    targets = F.array_remove(F.array_distinct("history.block"), -1)
+    routed = histories.select(F.explode(targets).alias("block"), F.xxhash64("user_id").alias("order"), "history")
+    # Users in a fixed order make every sum repeat to the last bit.
+    tasks = routed.repartitionById(blocks, "block").sortWithinPartitions("order").drop("order")
+    result = tasks.mapInArrow(partial(_run_block, lists=dict(lists), catalogue=catalogue), LISTS.schema)
+    return _limit_inbound(result, lists)
+
+
+def _draw(config: Blocks) -> Column:
+    return F.xxhash64(F.lit(config.seed), "user_id", "item_id")
+
+
+def _catalogue(totals: DataFrame) -> Catalogue:
+    items, pairs, total = totals.agg(F.count("*"), F.sum("users"), exact_sum(F.col("total"))).collect()[0]
+    return Catalogue(items, pairs or 0, total or 0.0)
+
+
+def _fewest_blocks(positives: DataFrame, config: Blocks) -> int:
+    """A history of n items reaches a given one of b blocks with the chance 1 - (1 - 1/b)^n."""
+    parallel = cores(positives)
+    if positives.count() <= config.max_entries:
+        return parallel
+    length = F.least(F.col("count"), F.lit(config.max_history)).alias("length")
+    histogram = positives.groupBy("user_id").count().groupBy(length).count().collect()
+
+    def fits(blocks: int) -> bool:
+        return bool(sum(users * n * (1 - (1 - 1 / blocks) ** n) for n, users in histogram) <= config.max_entries)
+
+    fewest = 1 + bisect_left(range(1, 2**24), True, key=fits)
+    return math.ceil(fewest / parallel) * parallel
+
+
+def _run_block(
+    batches: Iterator[pa.RecordBatch], lists: Mapping[str, ItemList], catalogue: Catalogue
+) -> Iterator[pa.RecordBatch]:
+    if not (held := list(batches)):
+        return
+    ids, block = _local_block(pa.Table.from_batches(held))
+    held.clear()
+    for name, config in lists.items():
+        yield from _as_batches(name, ids, neighbours(block, config, catalogue))
+
+
+def _local_block(table: pa.Table) -> tuple[pa.Array, Block]:
+    """Number the items by falling popularity, then id: the same order in every block, and kind to the CPU's cache."""
+    lengths, entries = flat(table["history"])
+    field = dict(zip(entries.type.names, entries.flatten(), strict=True))
+    encoded = pc.dictionary_encode(field["item_id"].cast(pa.large_string()))
+    codes = encoded.indices.to_numpy()
+    some_entry = np.empty(len(encoded.dictionary), np.int64)
+    some_entry[codes] = np.arange(len(codes))
+    items = pa.table({"id": encoded.dictionary} | {name: field[name].take(some_entry) for name in _TOTALS})
+    order = pc.sort_indices(items, [("users", "descending"), ("id", "ascending")]).to_numpy()
+    items = items.take(order)
+    histories = Rows.of(lengths, np.argsort(order).astype(np.uint32)[codes], field["strength"].to_numpy())
+    counts = field["block"].to_numpy() == table["block"][0].as_py()
+    totals = [items[name].to_numpy().astype(np.float64) for name in _TOTALS]
+    return items["id"].combine_chunks(), Block(histories, counts, *totals)
+
+
+def _as_batches(name: str, ids: pa.Array, lists: Rows) -> Iterator[pa.RecordBatch]:
+    anchors = np.flatnonzero(lists.lengths)
+    step = _ENTRIES_PER_BATCH // lists.lengths.max(initial=1)
+    for first in range(0, len(anchors), step):
+        some = anchors[first : first + step]
+        bounds = np.append(lists.offsets[some], lists.offsets[some[-1] + 1])
+        span, offsets = slice(bounds[0], bounds[-1]), pa.array(bounds - bounds[0], pa.int32())
+        yield pa.record_batch(
+            {
+                "list": pa.repeat(name, len(some)),
+                "item_id": ids.take(some).cast(pa.string()),
+                "items": pa.ListArray.from_arrays(offsets, ids.take(lists.columns[span]).cast(pa.string())),
+                "scores": pa.ListArray.from_arrays(offsets, lists.values[span]),
+            }
+        )
+
+
+def _limit_inbound(result: DataFrame, lists: Mapping[str, ItemList]) -> DataFrame:
+    """Keep each neighbour only in the lists where it scores highest. This one step shuffles the kept pairs."""
+    limits = {name: config.max_inbound for name, config in lists.items() if config.max_inbound}
+    if not limits:
+        return result
+    limit = F.create_map(*[F.lit(part) for pair in limits.items() for part in pair])[F.col("list")]
+    pairs = result.where(limit.isNotNull()).select("list", "item_id", F.posexplode(F.arrays_zip("items", "scores")))
+    pairs = pairs.select("list", "item_id", "pos", "col.items", "col.scores").repartition("list", "items")
+    kept = first_per(pairs, ["list", "items"], [F.desc("scores"), F.col("item_id")], max(limits.values()))
+    entries = F.sort_array(F.collect_list(F.struct("pos", "items", "scores"))).alias("entries")
+    regrouped = (
+        kept.where(F.col("rank") <= limit).repartition("list", "item_id").groupBy("list", "item_id").agg(entries)
+    )
+    limited = regrouped.select("list", "item_id", "entries.items", "entries.scores")
+    return limited if len(limits) == len(lists) else limited.unionByName(result.where(limit.isNull()))

@@ -1,0 +1,1 @@
+"""The programs that Freshfeed finds, fetches or starts on this machine."""

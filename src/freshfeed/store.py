@@ -1,0 +1,127 @@
+"""What is published in Redis: each key and each encoding, declared once for the writer and the readers."""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import cast
+
+import numpy as np
+import redis
+from redis.backoff import ExponentialBackoff
+from redis.retry import Retry
+
+from freshfeed.errors import FreshfeedError
+
+FORMAT = 1
+# A shelf is spread over a fixed set of hashes, so a version is deleted without a SCAN.
+BUCKETS = 1024
+SCORED_ITEM = np.dtype([("item", "<i8"), ("score", "<f4")])
+
+
+class Shelf(StrEnum):
+    LISTS = "lists"  # "<list>:<anchor>" -> SCORED_ITEM array, best first
+    HISTORIES = "histories"  # user id -> SCORED_ITEM array of strengths, strongest first
+    PEOPLE = "people"  # user id -> JSON: the profile, and the popular lists to fall back on
+    ALIASES = "aliases"  # device id -> user id
+    ITEMS = "items"  # item hash in decimal -> JSON
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that a reader needs to know of a version, so that it answers the same whatever its own config says."""
+
+    version: str
+    day: str
+    lists: list[tuple[str, float]]
+    anchors: int
+    format: int = FORMAT
+
+
+def connect(url: str) -> redis.Redis:
+    # Every write here may be repeated, so retries are safe.
+    retry = Retry(ExponentialBackoff(cap=0.2, base=0.02), retries=2)
+    try:
+        return redis.Redis.from_url(url, retry=retry, socket_connect_timeout=2, socket_timeout=60)
+    except ValueError:
+        raise FreshfeedError("redis.url must look like redis://:password@host:6379/0.") from None
+
+
+class Store:
+    def __init__(self, url: str, prefix: str) -> None:
+        self.url, self.prefix = url, prefix
+        self.client = connect(url)
+        self._live = f"{prefix}live"
+        self._versions = f"{prefix}versions"
+
+    def live(self) -> Manifest | None:
+        if not (text := self.client.get(self._live)):
+            return None
+        fields = json.loads(cast(bytes, text))
+        if fields["format"] != FORMAT:
+            raise FreshfeedError(
+                f"Redis holds format {fields['format']}, and this release reads format {FORMAT}. Upgrade Freshfeed."
+            )
+        return Manifest(**fields)
+
+    def get(self, version: str, shelf: Shelf, fields: Sequence[str]) -> list[bytes | None]:
+        pipeline = self.client.pipeline(transaction=False)
+        for field in fields:
+            name = field.encode(errors="surrogateescape")
+            pipeline.execute_command("HGET", self._key(version, shelf, zlib.crc32(name) % BUCKETS), name)
+        return pipeline.execute()
+
+    def put(self, version: str, shelf: Shelf, entries: Iterable[tuple[bytes, bytes]]) -> None:
+        buckets: dict[int, list[bytes]] = defaultdict(list)
+        for entry in entries:
+            buckets[zlib.crc32(entry[0]) % BUCKETS] += entry
+        pipeline = self.client.pipeline(transaction=False)
+        for bucket, pairs in buckets.items():
+            pipeline.execute_command("HSET", self._key(version, shelf, bucket), *pairs)
+        pipeline.execute()
+
+    def begin(self, version: str) -> None:
+        """Register a version before its first write, and clear away those of runs that died.
+
+        A run that is still writing loses its registration too, and then cannot go live.
+        """
+        for other, finished in self._registered().items():
+            if not finished:
+                self.discard(other)
+        self.client.zadd(self._versions, {version: 0})
+
+    def go_live(self, manifest: Manifest, keep: int) -> None:
+        """Move the pointer, then drop all but the newest `keep` versions."""
+
+        def move(pipeline: redis.client.Pipeline) -> None:
+            registered = self._registered()
+            if manifest.version not in registered:
+                raise FreshfeedError("Another publish began, or Redis was emptied, during this one. Run it again.")
+            pipeline.multi()
+            pipeline.zadd(self._versions, {manifest.version: max(registered.values()) + 1})
+            pipeline.set(self._live, json.dumps(asdict(manifest)))
+
+        self.client.transaction(move, self._versions)
+        for old in [version for version, finished in self._registered().items() if finished][:-keep]:
+            self.discard(old, finished=True)
+
+    def discard(self, version: str, *, finished: bool = False) -> None:
+        """Delete a version in one step. One that has gone live meanwhile stays, unless `finished` is set."""
+
+        def delete(pipeline: redis.client.Pipeline) -> None:
+            if finished or not pipeline.zscore(self._versions, version):
+                pipeline.multi()
+                pipeline.zrem(self._versions, version)
+                pipeline.unlink(*[self._key(version, shelf, bucket) for shelf in Shelf for bucket in range(BUCKETS)])
+
+        self.client.transaction(delete, self._versions)
+
+    def _registered(self) -> dict[str, float]:
+        """Each version with its place in the order of going live; 0 while it is being written."""
+        versions = cast(list[tuple[bytes, float]], self.client.zrange(self._versions, 0, -1, withscores=True))
+        return {version.decode(): place for version, place in versions}
+
+    def _key(self, version: str, shelf: Shelf, bucket: int) -> str:
+        return f"{self.prefix}{version}:{shelf}:{bucket}"
