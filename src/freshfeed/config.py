@@ -145,7 +145,7 @@ class Jars(Section):
 
 
 DEFAULT_LISTS = {
-    "rp3beta": ItemList(method="rp3beta", k=200, normalize=True),
+    "rp3beta": ItemList(method="rp3beta", normalize=True),
     "itemcf": ItemList(method="cosine", shrink=10, weight=0),
 }
 

@@ -125,8 +125,11 @@ class Lake:
             self._delta(table).vacuum()
 
     def _writer(self, table: Table, rows: DataFrame) -> DataFrameWriterV2:
+        if table.partition:  # else each task writes a small file into each partition
+            rows = rows.hint("rebalance", table.partition)
         writer = table.conform(rows).writeTo(self._sql_name(table)).using("delta")
-        writer = writer.tableProperty("freshfeed.format", FORMAT)
+        # Rows are in no order, so minima and maxima would skip no file; they would only copy ids into the log.
+        writer = writer.tableProperty("freshfeed.format", FORMAT).tableProperty("delta.dataSkippingNumIndexedCols", "0")
         return writer.partitionedBy(F.col(table.partition)) if table.partition else writer
 
     def _sql_name(self, table: Table) -> str:

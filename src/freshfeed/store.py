@@ -17,7 +17,7 @@ from freshfeed.errors import FreshfeedError
 
 FORMAT = 1
 # A shelf is spread over a fixed set of hashes, so a version is deleted without a SCAN.
-BUCKETS = 1024
+BUCKETS = 128
 SCORED_ITEM = np.dtype([("item", "<i8"), ("score", "<f4")])
 
 

@@ -12,6 +12,9 @@ from freshfeed.batch.session import DELTA
 from freshfeed.config import load_settings
 from freshfeed.errors import FreshfeedError
 
+# The JVM interprets a longer generated method, such as validation's, at a fifth of the speed.
+_CONF = {"spark.sql.codegen.hugeMethodLimit": "8000"}
+
 
 def launch(*steps: str) -> None:
     parser = argparse.ArgumentParser(description=f"Freshfeed's nightly {', '.join(steps)}.")
@@ -24,7 +27,7 @@ def launch(*steps: str) -> None:
         settings = load_settings(given.config, given.home)
         spark = (
             SparkSession.builder.appName(f"freshfeed {' '.join(steps)}")
-            .config(map={**DELTA, **settings.spark.conf})
+            .config(map={**DELTA, **_CONF, **settings.spark.conf})
             .getOrCreate()
         )
         run_nightly(spark, settings, given.date, steps, given.force)

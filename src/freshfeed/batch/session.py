@@ -22,6 +22,20 @@ DELTA = {
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
 MAX_LOG_BYTES = 10_000_000
+_JVM_OPTIONS = (
+    "-XX:+IgnoreUnrecognizedVMOptions",
+    "-XX:+UseParallelGC",
+    "-XX:+UseTransparentHugePages",
+    "-XX:InitialRAMPercentage=8",
+    "-XX:MetaspaceSize=512m",
+    "-XX:-DontCompileHugeMethods",  # validation generates one, which takes five times as long when interpreted
+    # With its default inlining, the optimising compiler takes over a quarter of a short run's CPU time.
+    "-XX:MaxInlineLevel=6",
+    "-XX:FreqInlineSize=100",
+    "-XX:InlineSmallCode=600",
+    "-XX:LoopUnrollLimit=0",
+    "-XX:-DoEscapeAnalysis",
+)
 
 
 def spark_log(settings: Settings) -> Path:
@@ -45,6 +59,8 @@ def start_spark(settings: Settings) -> SparkSession:
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.warehouse.dir": str(settings.home / "warehouse"),
         "spark.python.sql.dataFrameDebugging.enabled": False,  # several calls into the JVM per column expression
+        "spark.sql.icu.caseMappings.enabled": False,  # its tables take seconds to build at the first lower()
+        "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
         "spark.ui.enabled": False,
         "spark.ui.showConsoleProgress": False,
     }
@@ -79,9 +95,15 @@ def _one_machine(master: str) -> dict[str, str | bool]:
     return {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
-        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
+        "spark.driver.extraJavaOptions": " ".join(_JVM_OPTIONS),
         "spark.default.parallelism": str(cores),
         "spark.sql.shuffle.partitions": str(cores),
+        # Spark merges these again while they are small.
+        "spark.sql.adaptive.coalescePartitions.initialPartitionNum": str(8 * cores),
+        "spark.buffer.pageSize": "2m",
+        "spark.shuffle.compress": False,
+        "spark.sql.artifact.isolation.enabled": False,  # else tasks fetch each generated class through RPC
+        "spark.databricks.delta.allFilesInCrc.enabled": True,  # opens a small table without a Spark job
         "spark.databricks.delta.snapshotPartitions": "1",
     }
 

@@ -133,10 +133,8 @@ class _Group:
         is_header = " AND ".join(f"{cells[name]} = {literal(column)}" for name, column in self.found.items())
         texts |= {name: literal(value) for name, value in constants.items()}
         select = ", ".join(f"{sql} AS {cells[name]}" for name, sql in texts.items())
-        self.database.execute(
-            f"CREATE TABLE raw AS FROM (SELECT _file, {select} FROM {self.source.rows}) "
-            f"WHERE ({filled}) AND ({is_header}) IS NOT TRUE"
-        )
+        self.database.execute(f"CREATE TABLE raw AS SELECT _file, {select} FROM {self.source.rows}")
+        self.database.execute(f"DELETE FROM raw WHERE NOT ({filled}) OR ({is_header})")
         return cells
 
     def _fields(self, cells: dict[str, str]) -> dict[str, str]:

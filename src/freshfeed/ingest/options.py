@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import EVENTS, Form, Kind
@@ -30,6 +31,7 @@ class FileOptions:
     timezone: str | None = None
 
 
+@cache
 def plain(name: str) -> str:
     """`User ID`, `userId` and `user_id` are one name."""
     return re.sub(r"[\W_]", "", name.lower())

@@ -77,7 +77,7 @@ def _delimited(layout: Layout, files: str) -> Source:
         r"WHERE regexp_matches(csv_line, '[\pL\pN]') GROUP BY file_path, line"
     )
     # `\N` is how databases export a null.
-    text = [rf"nullif(nullif(trim({name}, ' ' || chr(9) || chr(160) || chr(0)), ''), '\N')" for name in names]
+    text = [rf"nullif(nullif(trim({name}), ''), '\N')" for name in names]
     return Source(rows, list(zip(layout.columns, text, strict=True)), broken)
 
 

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Blocks, ItemList
@@ -23,6 +23,7 @@ from freshfeed.similarity.weightings import Block, Catalogue, neighbours
 
 _TOTALS = ("users", "total", "squares")
 _ENTRIES_PER_BATCH = 500_000
+_LONGEST_IN_MEMORY = 200_000
 
 
 def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Blocks) -> DataFrame:
@@ -32,32 +33,51 @@ def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Block
     to the lower id. Runs a small query to choose the number of blocks, and one more if a list is BM25.
     """
     positives = feedback.where(F.col("strength") > 0).select(
-        F.col("user_id").cast("string"), F.col("item_id").cast("string"), F.col("strength").cast("float")
+        F.xxhash64(F.col("user_id").cast("string")).alias("user"),
+        F.col("item_id").cast("string"),
+        F.col("strength").cast("float"),
     )
-    blocks = config.count or _fewest_blocks(positives, config)
-    capped = first_per(positives.repartition("user_id"), ["user_id"], [_draw(config)], config.max_history)
+    positives = positives.withColumn("draw", F.xxhash64(F.lit(config.seed), "user", "item_id"))
+    lengths = _history_lengths(positives)
+    blocks = config.count or _fewest_blocks(lengths, config, cores(feedback))
+    totals = _item_totals(positives)
+    catalogue = _catalogue(totals) if any(each.method == "bm25" for each in lists.values()) else Catalogue(0, 0, 0.0)
+    # The draw that caps a history favours low values, so the one that caps an anchor must be another.
+    counts = F.pmod(F.xxhash64("draw"), F.col("users")) < config.max_users
+    block = F.when(counts, F.pmod(F.xxhash64("item_id"), F.lit(blocks))).otherwise(-1).cast("int")
+    entries = positives.join(totals, "item_id").withColumn("block", block).repartition("user")
+    histories = _capped_histories(entries, max(lengths, default=0), config.max_history)
+    routed = histories.withColumn("block", F.explode(F.array_remove(F.array_distinct("history.block"), -1)))
+    # Users in a fixed order make every sum repeat to the last bit.
+    tasks = routed.repartitionById(blocks, "block").sortWithinPartitions("user").drop("user")
+    run = partial(_run_block, lists=dict(lists), catalogue=catalogue, max_users=config.max_users)
+    return _limit_inbound(tasks.mapInArrow(run, LISTS.schema), lists)
+
+
+def _history_lengths(positives: DataFrame) -> dict[int, int]:
+    """How many users have each number of items."""
+    histogram = positives.groupBy("user").agg(F.count("*").alias("length")).groupBy("length").count()
+    return {row.length: row["count"] for row in histogram.collect()}
+
+
+def _fewest_blocks(lengths: Mapping[int, int], config: Blocks, parallel: int) -> int:
+    """A history of n items reaches a given one of b blocks with the chance 1 - (1 - 1/b)^n."""
+    capped = [(min(n, config.max_history), users) for n, users in lengths.items()]
+
+    def fits(blocks: int) -> bool:
+        return sum(users * n * (1 - (1 - 1 / blocks) ** n) for n, users in capped) <= config.max_entries
+
+    fewest = 1 + bisect_left(range(1, 2**24), True, key=fits)
+    return math.ceil(fewest / parallel) * parallel
+
+
+def _item_totals(positives: DataFrame) -> DataFrame:
     strength = F.col("strength").cast("double")
-    totals = capped.groupBy("item_id").agg(
+    return positives.groupBy("item_id").agg(
         F.count("*").cast("int").alias("users"),
         exact_sum(strength).cast("float").alias("total"),
         exact_sum(strength * strength).cast("float").alias("squares"),
     )
-    catalogue = _catalogue(totals) if any(each.method == "bm25" for each in lists.values()) else Catalogue(0, 0, 0.0)
-    # The draw that caps a history favours low values, so the one that caps an anchor must be another.
-    counts = F.pmod(F.xxhash64(_draw(config)), F.col("users")) < config.max_users
-    block = F.when(counts, F.pmod(F.xxhash64("item_id"), F.lit(blocks))).otherwise(-1).cast("int")
-    entry = F.struct("item_id", "strength", *_TOTALS, block.alias("block"))
-    histories = capped.join(totals, "item_id").groupBy("user_id").agg(F.collect_list(entry).alias("history"))
-    targets = F.array_remove(F.array_distinct("history.block"), -1)
-    routed = histories.select(F.explode(targets).alias("block"), F.xxhash64("user_id").alias("order"), "history")
-    # Users in a fixed order make every sum repeat to the last bit.
-    tasks = routed.repartitionById(blocks, "block").sortWithinPartitions("order").drop("order")
-    result = tasks.mapInArrow(partial(_run_block, lists=dict(lists), catalogue=catalogue), LISTS.schema)
-    return _limit_inbound(result, lists)
-
-
-def _draw(config: Blocks) -> Column:
-    return F.xxhash64(F.lit(config.seed), "user_id", "item_id")
 
 
 def _catalogue(totals: DataFrame) -> Catalogue:
@@ -65,30 +85,24 @@ def _catalogue(totals: DataFrame) -> Catalogue:
     return Catalogue(items, pairs or 0, total or 0.0)
 
 
-def _fewest_blocks(positives: DataFrame, config: Blocks) -> int:
-    """A history of n items reaches a given one of b blocks with the chance 1 - (1 - 1/b)^n."""
-    parallel = cores(positives)
-    if positives.count() <= config.max_entries:
-        return parallel
-    length = F.least(F.col("count"), F.lit(config.max_history)).alias("length")
-    histogram = positives.groupBy("user_id").count().groupBy(length).count().collect()
-
-    def fits(blocks: int) -> bool:
-        return bool(sum(users * n * (1 - (1 - 1 / blocks) ** n) for n, users in histogram) <= config.max_entries)
-
-    fewest = 1 + bisect_left(range(1, 2**24), True, key=fits)
-    return math.ceil(fewest / parallel) * parallel
+def _capped_histories(entries: DataFrame, longest: int, cap: int) -> DataFrame:
+    """One array per user, of the `cap` entries with the lowest draw."""
+    if longest > _LONGEST_IN_MEMORY:  # a window sorts everybody's rows, but can spill a crawler's
+        entries = first_per(entries, ["user"], [F.col("draw")], cap)
+    history = F.collect_list(F.struct("draw", "item_id", "strength", *_TOTALS, "block"))
+    capped = F.when(F.size(history) > cap, F.slice(F.sort_array(history), 1, cap)).otherwise(history)
+    return entries.groupBy("user").agg(capped.alias("history"))
 
 
 def _run_block(
-    batches: Iterator[pa.RecordBatch], lists: Mapping[str, ItemList], catalogue: Catalogue
+    batches: Iterator[pa.RecordBatch], lists: Mapping[str, ItemList], catalogue: Catalogue, max_users: int
 ) -> Iterator[pa.RecordBatch]:
     if not (held := list(batches)):
         return
     ids, block = _local_block(pa.Table.from_batches(held))
     held.clear()
     for name, config in lists.items():
-        yield from _as_batches(name, ids, neighbours(block, config, catalogue))
+        yield from _as_batches(name, ids, neighbours(block, config, catalogue, max_users))
 
 
 def _local_block(table: pa.Table) -> tuple[pa.Array, Block]:

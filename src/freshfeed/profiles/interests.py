@@ -49,8 +49,9 @@ def strongest_interests(sums: DataFrame, users: DataFrame, owners: DataFrame, co
     rows = sums.select("user_id", "kind", "key", "weight").unionByName(_imported(users, config))
     merged = merge_aliases(rows, owners).repartition("user_id").groupBy("user_id", "kind", "key")
     liked = merged.agg(F.sum("weight").alias("weight")).where(F.col("weight") > 0)
-    columns = [_strongest(kind, config.keep).alias(column) for kind, column in KINDS.items()]
-    return liked.groupBy("user_id").agg(*columns)
+    totals = [F.sum(F.when(F.col("kind") == kind, F.col("weight"))).alias(kind) for kind in KINDS]
+    people = liked.groupBy("user_id").agg(F.collect_list(F.struct("kind", "key", "weight")).alias("entries"), *totals)
+    return people.select("user_id", *[_strongest(kind, config.keep).alias(column) for kind, column in KINDS.items()])
 
 
 def _features(items: DataFrame) -> DataFrame:
@@ -82,15 +83,11 @@ def _imported(users: DataFrame, config: Profiles) -> DataFrame:
 
 
 def _strongest(kind: str, keep: int) -> Column:
-    own = F.col("kind") == kind
-    total = F.sum(F.when(own, F.col("weight")))
-    entries = F.collect_list(F.when(own, F.struct("key", "weight")))
+    own = F.filter("entries", lambda each: each["kind"] == kind)
     # Ranked as float32, so that rounding in the sums' last bits cannot break a tie.
-    ranked = F.sort_array(
-        F.transform(
-            entries,
-            lambda each: F.struct((-each["weight"] / total).cast("float").alias("minus"), each["key"].alias("key")),
-        )
+    shares = F.transform(
+        own,
+        lambda each: F.struct((-each["weight"] / F.col(kind)).cast("float").alias("minus"), each["key"].alias("key")),
     )
-    kept = F.slice(ranked, 1, keep)
-    return F.map_from_entries(F.transform(kept, lambda each: F.struct(each["key"], -each["minus"])))
+    kept = F.transform(F.slice(F.sort_array(shares), 1, keep), lambda each: F.struct(each["key"], -each["minus"]))
+    return F.when(F.col(kind).isNull(), F.create_map()).otherwise(F.map_from_entries(kept))

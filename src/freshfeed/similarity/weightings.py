@@ -40,7 +40,7 @@ class Weighting(NamedTuple):
     other_norm: Doubles
 
 
-def neighbours(block: Block, config: ItemList, catalogue: Catalogue) -> Rows:
+def neighbours(block: Block, config: ItemList, catalogue: Catalogue, max_users: int) -> Rows:
     """One row per item of the block; empty unless the item is one of its anchors."""
     if config.binary:
         ones = block.histories._replace(values=np.ones_like(block.histories.values))
@@ -61,8 +61,7 @@ def neighbours(block: Block, config: ItemList, catalogue: Catalogue) -> Rows:
         minimum=config.method == "min",
     )
     # A capped anchor was scored on a sample of its users: scale up to all of them.
-    sampled = np.bincount(block.histories.columns[block.counts], minlength=len(block.users))
-    scores = lists.values * lists.per_entry(block.users / np.maximum(sampled, 1))
+    scores = lists.values * lists.per_entry(np.maximum(block.users / max_users, 1))
     if bounded:
         scores = np.minimum(scores, 1)
     if config.normalize:
