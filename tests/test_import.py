@@ -195,7 +195,7 @@ def test_a_wrong_input_names_the_cause(home):
 
 
 def test_a_table_of_another_format_is_refused(home, spark):
-    home.load("items", [{"item_id": "A"}])
-    spark.sql(f"ALTER TABLE delta.`{home.lake.path(ITEMS)}` SET TBLPROPERTIES ('freshfeed.format' = '2')")
+    spark.range(1).withMetadata("id", {"freshfeed.format": 2}).write.format("delta").save(home.lake.path(ITEMS))
+    assert "format 2" in home.run("import", "items", home.write("items.csv", "id\nA\n"), code=1).err
     with pytest.raises(FreshfeedError, match="format 2"):
         home.lake.read(ITEMS)

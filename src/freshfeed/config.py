@@ -214,7 +214,8 @@ def load_settings(config: Path | str | None = None, home: Path | str | None = No
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
+        with path.open("rb") as file:  # given a stream, an error names the line and does not quote it, secret and all
+            values = yaml.safe_load(file) or {}
     except (OSError, yaml.YAMLError) as error:
         raise FreshfeedError(f"Cannot read the config file {path}: {error}") from None
     if not isinstance(values, dict):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from delta.tables import DeltaTable
-from pyspark.sql import DataFrame, DataFrameWriterV2, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
@@ -14,8 +14,10 @@ from freshfeed import events
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 
-FORMAT = "1"
+FORMAT_KEY, FORMAT = "freshfeed.format", 1
 DAY_SECONDS = 86_400
+# Rows are in no order, so minima and maxima would skip no file; they would only copy ids into the Delta log.
+_NO_STATISTICS = {"delta.dataSkippingNumIndexedCols": "0"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,16 @@ class Lake:
         return f"{self._url}/{table.name}"
 
     def exists(self, table: Table) -> bool:
-        return bool(self._properties(table))
+        """Every read and write asks this first, so it is also where a table of another format is refused."""
+        if not DeltaTable.isDeltaTable(self.spark, self.path(table)):
+            return False
+        found = self.spark.read.format("delta").load(self.path(table)).schema.fields[0].metadata.get(FORMAT_KEY)
+        if found != FORMAT:
+            raise FreshfeedError(
+                f"The table {self.path(table)} has Freshfeed format {found}, and this release reads format {FORMAT}. "
+                "Upgrade Freshfeed, or give lake.url a folder of its own."
+            )
+        return True
 
     def read(self, table: Table, version: int | None = None) -> DataFrame:
         """The table now, or at a version. Version -1 is the time before its first write."""
@@ -98,11 +109,11 @@ class Lake:
     def append(self, table: Table, rows: DataFrame) -> int:
         """Returns the number of rows."""
         before = self.version(table)
-        writer = self._writer(table, rows)
-        if before >= 0:
-            writer.append()
-        else:
-            writer.create()
+        if table.partition:  # else each task writes a small file into each partition
+            rows = rows.hint("rebalance", table.partition)
+        # Unlike `writeTo`, this writer creates a table over the files of a first write that was killed.
+        writer = _stored(table, rows).write.format("delta").options(**_NO_STATISTICS)
+        writer.save(self.path(table), mode="append", partitionBy=table.partition)
         commit = self._last_commit(table)
         return int(commit["operationMetrics"]["numOutputRows"]) if commit["version"] > before else 0
 
@@ -118,19 +129,17 @@ class Lake:
         now = time.time()
         swept = float(self._properties(table).get("freshfeed.swept", now))
         due = now - swept > self._keep_days * DAY_SECONDS
-        writer = self._writer(table, rows).tableProperty("freshfeed.stamp", json.dumps(stamp))
-        writer = writer.tableProperty("freshfeed.swept", str(now if due else swept))
-        writer.tableProperty("delta.deletedFileRetentionDuration", f"interval {self._keep_days} days").createOrReplace()
+        properties = _NO_STATISTICS | {
+            "freshfeed.stamp": json.dumps(stamp),
+            "freshfeed.swept": str(now if due else swept),
+            "delta.deletedFileRetentionDuration": f"interval {self._keep_days} days",
+        }
+        writer = _stored(table, rows).writeTo(self._sql_name(table)).using("delta")
+        for name, value in properties.items():
+            writer.tableProperty(name, value)
+        writer.createOrReplace()
         if due:
             self._delta(table).vacuum()
-
-    def _writer(self, table: Table, rows: DataFrame) -> DataFrameWriterV2:
-        if table.partition:  # else each task writes a small file into each partition
-            rows = rows.hint("rebalance", table.partition)
-        writer = table.conform(rows).writeTo(self._sql_name(table)).using("delta")
-        # Rows are in no order, so minima and maxima would skip no file; they would only copy ids into the log.
-        writer = writer.tableProperty("freshfeed.format", FORMAT).tableProperty("delta.dataSkippingNumIndexedCols", "0")
-        return writer.partitionedBy(F.col(table.partition)) if table.partition else writer
 
     def _sql_name(self, table: Table) -> str:
         return "delta.`" + self.path(table).replace("`", "``") + "`"
@@ -142,14 +151,12 @@ class Lake:
         return self._delta(table).history(1).collect()[0].asDict()
 
     def _properties(self, table: Table) -> dict[str, str]:
-        if not DeltaTable.isDeltaTable(self.spark, self.path(table)):
+        if not self.exists(table):
             return {}
-        properties = {
-            row.key: row.value for row in self.spark.sql(f"SHOW TBLPROPERTIES {self._sql_name(table)}").collect()
-        }
-        if (found := properties.get("freshfeed.format")) != FORMAT:
-            raise FreshfeedError(
-                f"The table {self.path(table)} has Freshfeed format {found}, and this release reads format {FORMAT}. "
-                "Upgrade Freshfeed, or give lake.url a folder of its own."
-            )
-        return properties
+        return {row.key: row.value for row in self.spark.sql(f"SHOW TBLPROPERTIES {self._sql_name(table)}").collect()}
+
+
+def _stored(table: Table, rows: DataFrame) -> DataFrame:
+    """The format is stamped on the first column, where every kind of write carries it in the same commit."""
+    rows = table.conform(rows)
+    return rows.withMetadata(rows.columns[0], {FORMAT_KEY: FORMAT})

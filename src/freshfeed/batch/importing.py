@@ -14,7 +14,7 @@ from freshfeed.errors import FreshfeedError
 from freshfeed.events import EVENTS, ITEMS, KINDS, Kind
 from freshfeed.ingest.files import Staged
 from freshfeed.ingest.records import expand_flags, keyed, merge_fields, new_events, sample_users
-from freshfeed.ingest.tables import read_input
+from freshfeed.ingest.tables import FIRST_DAY, read_input
 from freshfeed.ingest.validation import validate
 from freshfeed.lake import PUBLISHED, QUARANTINE, RECORDS, Lake
 from freshfeed.services.redis_server import open_store, save
@@ -92,7 +92,7 @@ class Importer:
         raw, mapping = read_input(self.spark, name, config, kind, self.settings.feedback.weights)
         parts = {name: raw}
         if kind is EVENTS:
-            wanted = F.col("_day").between(first or date.min, last or date.max) | F.col("_day").isNull()
+            wanted = F.col("_day").between(first or FIRST_DAY, last or date.max) | F.col("_day").isNull()
             days = [day for (day,) in raw.where(wanted).select("_day").distinct().sort("_day").collect()]
             parts = {f"{name}, {day or 'no day'}": raw.where(F.col("_day").eqNullSafe(day)) for day in days}
         total = Summary(mapping)

@@ -85,7 +85,8 @@ def cause_of(error: Exception, settings: Settings) -> str:
     if "OutOfMemoryError" in trace:
         return f"It ran out of memory. Raise spark.memory above {settings.spark.memory}."
     causes = re.findall(r"^(?:Caused by|): (.+)|^(\w+Error: .+)", str(error), re.MULTILINE)
-    return str("".join(causes[-1]) if causes else str(error).strip().partition("\n")[0])[:500]
+    line = "".join(causes[-1]) if causes else str(error).strip().partition("\n")[0]
+    return line[:500] or type(error).__name__
 
 
 def _one_machine(master: str) -> dict[str, str | bool]:

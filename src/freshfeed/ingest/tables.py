@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from datetime import date
 
 from delta.tables import DeltaTable
 from pyspark.errors import PySparkException
@@ -15,6 +16,8 @@ from freshfeed.frames import utc_day
 from freshfeed.ingest.options import FLAG, check_fields, in_milliseconds, missing_fields, usual_columns
 from freshfeed.ingest.validation import as_text, parse_time
 
+FIRST_DAY = date(1970, 1, 1)
+
 
 def read_input(
     spark: SparkSession, name: str, config: Input, kind: Kind, types: Collection[str]
@@ -27,7 +30,10 @@ def read_input(
         mapped = rows.select(
             *_columns(mapping), F.lit(name).alias("_source"), F.expr(config.day or "null").alias("_day")
         )
-        return (mapped.withColumn("_day", _day(mapped, config)) if kind is EVENTS else mapped), mapping
+        if kind is EVENTS:  # a day that no event can have is as good as none
+            day = _day(mapped, config)
+            mapped = mapped.withColumn("_day", F.when(day.between(FIRST_DAY, date.max), day))
+        return mapped, mapping
     except (FreshfeedError, PySparkException) as error:
         raise FreshfeedError(f"Cannot read the input {name!r}. {str(error).strip().splitlines()[0]}") from None
 

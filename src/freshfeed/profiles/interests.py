@@ -62,7 +62,10 @@ def _features(items: DataFrame) -> DataFrame:
 
 def _shares(kind: str, keys: Column) -> Column:
     return F.transform(
-        keys, lambda key: F.struct(F.lit(kind).alias("kind"), key.alias("key"), (1 / F.size(keys)).alias("share"))
+        keys,
+        lambda key: F.struct(
+            F.lit(kind).alias("kind"), key.alias("key"), F.try_divide(F.lit(1), F.size(keys)).alias("share")
+        ),
     )
 
 
