@@ -109,6 +109,19 @@ def test_parquet_keeps_types_and_nesting(read, tmp_path):
     assert events(rows) == [("007", "12345678", "click", 1710410400, None)]
 
 
+def test_a_partition_folder_is_a_column(read, tmp_path):
+    for kind in ("click", "dislike"):
+        (tmp_path / "log" / f"type={kind}").mkdir(parents=True)
+        (tmp_path / "log" / f"type={kind}" / "part-0.csv").write_text("user_id,item_id,value\nu,A,1\n")
+    (tmp_path / "log" / "_SUCCESS").write_text("done")
+    assert events(read(None, "log")) == [("u", "A", "click", 0, 1), ("u", "A", "dislike", 0, 1)]
+
+
+def test_a_totals_row_is_no_item(read):
+    rows = read("id,title,duration\ntotal,Total Recall,60\nA,,30\nTotal,,90\n", kind=ITEMS)
+    assert [row.reason for row in rows.collect()] == [None, None, "a totals row"]
+
+
 REFUSED = {
     "empty": ("", {}, "is empty"),
     "no header": ("1,2,3\n4,5,6\n", {}, "--columns"),

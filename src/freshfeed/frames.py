@@ -45,6 +45,12 @@ def cores(rows: DataFrame) -> int:
     return int(rows.sparkSession.conf.get("spark.default.parallelism", None) or 1)
 
 
+def gathered(batches: Iterable[pa.RecordBatch]) -> pa.Table | None:
+    """A whole partition, or None for an empty one."""
+    held = list(batches)
+    return pa.Table.from_batches(held) if held else None
+
+
 def flat(lists: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """The length of each list, and the values of all of them."""
     joined = lists.combine_chunks()

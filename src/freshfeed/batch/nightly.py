@@ -40,10 +40,13 @@ def build_feedback(night: Night) -> str:
     if weighed(night.window, night.items, config).where((F.col("weight") > 0) & F.col("item_id").isNotNull()).isEmpty():
         raise FreshfeedError(
             f"No event up to {night.day} is a positive, so nothing was changed. "
-            "See feedback.weights and feedback.window_days."
+            "See feedback.weights, feedback.min_rating and feedback.window_days."
         )
     night.write(FEEDBACK, implicit_feedback(events, night.items, config, night.day))
-    return "one strength per user and item"
+    scale_was_found = night.settings.feedback.min_rating is None and (config.min_rating or 0) > 1
+    return "one strength per user and item" + (
+        f"; ratings from {config.min_rating:g} up are positive" if scale_was_found else ""
+    )
 
 
 def build_lists(night: Night) -> str:

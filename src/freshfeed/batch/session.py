@@ -101,6 +101,7 @@ def _one_machine(master: str) -> dict[str, str | bool]:
         "spark.sql.shuffle.partitions": str(cores),
         # Spark merges these again while they are small.
         "spark.sql.adaptive.coalescePartitions.initialPartitionNum": str(8 * cores),
+        "spark.sql.adaptive.autoBroadcastJoinThreshold": "64m",  # here a broadcast crosses no network
         "spark.buffer.pageSize": "2m",
         "spark.shuffle.compress": False,
         "spark.sql.artifact.isolation.enabled": False,  # else tasks fetch each generated class through RPC

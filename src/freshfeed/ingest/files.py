@@ -53,7 +53,7 @@ def stage(paths: list[Path], kind: Kind, options: FileOptions, types: Collection
         }
         with _naming(list(copies.values())), duckdb.connect(config=settings) as database:
             database.execute("SET enable_progress_bar = false")
-            source = open_source(database, layout, list(copies))
+            source = open_source(database, layout, copies)
             group = _Group(database, source, kind, options)
             staged.mapping = group.write(output, copies, types) | staged.mapping
         staged.files.append(output)
@@ -109,7 +109,8 @@ class _Group:
         fields = ", ".join(f'{sql} AS "{name}"' for name, sql in self._fields(cells).items())
         # Files are numbered in the order given; with the row's place, that orders writes to one item.
         order = "(_file[-7:]::BIGINT << 36) + raw.rowid"
-        rows = f"SELECT _source, {order} AS _order, {fields} FROM raw JOIN files USING (_file)"
+        problem = f"CASE WHEN {self._is_totals_row(cells)} THEN 'a totals row' END"
+        rows = f"SELECT _source, {order} AS _order, {problem} AS _problem, {fields} FROM raw JOIN files USING (_file)"
         if self.source.broken:
             self.database.execute(f"CREATE TABLE broken (_file, _problem, _line) AS {self.source.broken}")
             self._refuse_open_quotes()
@@ -136,6 +137,18 @@ class _Group:
         self.database.execute(f"CREATE TABLE raw AS SELECT _file, {select} FROM {self.source.rows}")
         self.database.execute(f"DELETE FROM raw WHERE NOT ({filled}) OR ({is_header})")
         return cells
+
+    def _is_totals_row(self, cells: dict[str, str]) -> str:
+        """A spreadsheet's last row, which would otherwise pass for an item named Total."""
+        numeric = (Form.NUMBER, Form.SECONDS, Form.INTEGER, Form.MAP)
+        others = [
+            name for name in self.found if name != self.kind.key and self.kind.forms.get(name, Form.MAP) not in numeric
+        ]
+        conditions = [
+            "raw.rowid IN (SELECT max(rowid) FROM raw GROUP BY _file)",
+            f"regexp_full_match({cells[self.kind.key]}, '(?i)(grand )?totals?:?')",
+        ]
+        return " AND ".join([*conditions, *(f"{cells[name]} IS NULL" for name in others)])
 
     def _fields(self, cells: dict[str, str]) -> dict[str, str]:
         fields: dict[str, str] = {}

@@ -1,6 +1,10 @@
 """Each file format as a DuckDB relation of text columns, and the lines that are not rows of it."""
 
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
 
 import duckdb
 
@@ -24,7 +28,8 @@ class Source:
     broken: str | None = None  # SQL for (file, reason, line); complete once `rows` has been read to its end
 
 
-def open_source(database: duckdb.DuckDBPyConnection, layout: Layout, copies: list[str]) -> Source:
+def open_source(database: duckdb.DuckDBPyConnection, layout: Layout, copies: dict[str, Path]) -> Source:
+    """`copies` has the original of each prepared file."""
     files = f"[{', '.join(map(literal, copies))}]"
     if layout.format == "parquet":
         source = _parquet(database, files)
@@ -34,7 +39,17 @@ def open_source(database: duckdb.DuckDBPyConnection, layout: Layout, copies: lis
         source = _json(database, layout, files)
     if len(source.columns) > MAX_COLUMNS:
         raise FreshfeedError(f"It has {len(source.columns):,} columns, and the limit is {MAX_COLUMNS:,}.")
-    return source
+    return replace(source, columns=source.columns + _partition_columns(copies, [name for name, _ in source.columns]))
+
+
+def _partition_columns(copies: dict[str, Path], inside: list[str]) -> list[tuple[str, str]]:
+    """A folder named `type=like` holds a column that its files do not."""
+    cases = defaultdict(list)
+    for copy, file in copies.items():
+        for name, value in re.findall(r"/(\w+)=([^/]+)(?=/)", file.absolute().as_posix()):
+            if name not in inside and value != "__HIVE_DEFAULT_PARTITION__":
+                cases[name].append(f"WHEN {literal(copy)} THEN {literal(unquote(value))}")
+    return [(name, f"CASE _file {' '.join(whens)} END") for name, whens in cases.items()]
 
 
 def _quoted(name: str) -> str:

@@ -12,11 +12,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Blocks, ItemList
-from freshfeed.frames import cores, exact_sum, first_per, flat
+from freshfeed.frames import cores, exact_sum, first_per, gathered
 from freshfeed.lake import LISTS
 from freshfeed.similarity.rows import Rows
 from freshfeed.similarity.weightings import Block, Catalogue, neighbours
@@ -37,19 +37,17 @@ def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Block
         F.col("item_id").cast("string"),
         F.col("strength").cast("float"),
     )
-    positives = positives.withColumn("draw", F.xxhash64(F.lit(config.seed), "user", "item_id"))
     lengths = _history_lengths(positives)
     blocks = config.count or _fewest_blocks(lengths, config, cores(feedback))
     totals = _item_totals(positives)
     catalogue = _catalogue(totals) if any(each.method == "bm25" for each in lists.values()) else Catalogue(0, 0, 0.0)
     # The draw that caps a history favours low values, so the one that caps an anchor must be another.
-    counts = F.pmod(F.xxhash64("draw"), F.col("users")) < config.max_users
+    counts = F.pmod(F.xxhash64(_draw(config.seed, F.col("item_id"))), F.col("users")) < config.max_users
     block = F.when(counts, F.pmod(F.xxhash64("item_id"), F.lit(blocks))).otherwise(-1).cast("int")
     entries = positives.join(totals, "item_id").withColumn("block", block).repartition("user")
-    histories = _capped_histories(entries, max(lengths, default=0), config.max_history)
+    histories = _capped_histories(entries, max(lengths, default=0), config)
     routed = histories.withColumn("block", F.explode(F.array_remove(F.array_distinct("history.block"), -1)))
-    # Users in a fixed order make every sum repeat to the last bit.
-    tasks = routed.repartitionById(blocks, "block").sortWithinPartitions("user").drop("user")
+    tasks = routed.repartitionById(blocks, "block")
     run = partial(_run_block, lists=dict(lists), catalogue=catalogue, max_users=config.max_users)
     return _limit_inbound(tasks.mapInArrow(run, LISTS.schema), lists)
 
@@ -85,39 +83,56 @@ def _catalogue(totals: DataFrame) -> Catalogue:
     return Catalogue(items, pairs or 0, total or 0.0)
 
 
-def _capped_histories(entries: DataFrame, longest: int, cap: int) -> DataFrame:
-    """One array per user, of the `cap` entries with the lowest draw."""
+def _draw(seed: int, item_id: Column) -> Column:
+    return F.xxhash64(F.lit(seed), "user", item_id)
+
+
+def _capped_histories(entries: DataFrame, longest: int, config: Blocks) -> DataFrame:
+    """One array per user, of the `max_history` entries with the lowest draw."""
+    cap = config.max_history
     if longest > _LONGEST_IN_MEMORY:  # a window sorts everybody's rows, but can spill a crawler's
-        entries = first_per(entries, ["user"], [F.col("draw")], cap)
-    history = F.collect_list(F.struct("draw", "item_id", "strength", *_TOTALS, "block"))
-    capped = F.when(F.size(history) > cap, F.slice(F.sort_array(history), 1, cap)).otherwise(history)
-    return entries.groupBy("user").agg(capped.alias("history"))
+        entries = first_per(entries, ["user"], [_draw(config.seed, F.col("item_id"))], cap)
+    entry = F.struct("item_id", "strength", *_TOTALS, "block")
+    histories = entries.groupBy("user").agg(F.collect_list(entry).alias("history"))
+    drawn = F.transform("history", lambda each: F.struct(_draw(config.seed, each["item_id"]), each.alias("entry")))
+    capped = F.slice(F.sort_array(drawn), 1, cap)["entry"]
+    return histories.withColumn("history", F.when(F.size("history") > cap, capped).otherwise(F.col("history")))
 
 
 def _run_block(
     batches: Iterator[pa.RecordBatch], lists: Mapping[str, ItemList], catalogue: Catalogue, max_users: int
 ) -> Iterator[pa.RecordBatch]:
-    if not (held := list(batches)):
+    if (table := gathered(batches)) is None:
         return
-    ids, block = _local_block(pa.Table.from_batches(held))
-    held.clear()
+    ids, block = _local_block(table)
+    del table
+    pa.default_memory_pool().release_unused()
     for name, config in lists.items():
         yield from _as_batches(name, ids, neighbours(block, config, catalogue, max_users))
 
 
 def _local_block(table: pa.Table) -> tuple[pa.Array, Block]:
-    """Number the items by falling popularity, then id: the same order in every block, and kind to the CPU's cache."""
-    lengths, entries = flat(table["history"])
+    """Put users and items in an order that is the same in every block, so that sums and ties repeat exactly.
+
+    Items go by falling popularity, then id, which also keeps the busiest totals together in the CPU's cache.
+    """
+    entries = pc.list_flatten(table["history"])
     field = dict(zip(entries.type.names, entries.flatten(), strict=True))
-    encoded = pc.dictionary_encode(field["item_id"].cast(pa.large_string()))
+    encoded = pc.dictionary_encode(field["item_id"]).combine_chunks()
     codes = encoded.indices.to_numpy()
     some_entry = np.empty(len(encoded.dictionary), np.int64)
     some_entry[codes] = np.arange(len(codes))
     items = pa.table({"id": encoded.dictionary} | {name: field[name].take(some_entry) for name in _TOTALS})
     order = pc.sort_indices(items, [("users", "descending"), ("id", "ascending")]).to_numpy()
     items = items.take(order)
-    histories = Rows.of(lengths, np.argsort(order).astype(np.uint32)[codes], field["strength"].to_numpy())
-    counts = field["block"].to_numpy() == table["block"][0].as_py()
+
+    by_user = np.argsort(table["user"].to_numpy())
+    lengths = pc.list_value_length(table["history"]).to_numpy()
+    moved = np.cumsum(lengths)[by_user] - np.cumsum(lengths[by_user])
+    source = np.repeat(moved, lengths[by_user]) + np.arange(len(codes))
+    columns = np.argsort(order).astype(np.uint32)[codes[source]]
+    histories = Rows.of(lengths[by_user], columns, field["strength"].to_numpy()[source])
+    counts = (field["block"].to_numpy() == table["block"][0].as_py())[source]
     totals = [items[name].to_numpy().astype(np.float64) for name in _TOTALS]
     return items["id"].combine_chunks(), Block(histories, counts, *totals)
 
@@ -132,8 +147,8 @@ def _as_batches(name: str, ids: pa.Array, lists: Rows) -> Iterator[pa.RecordBatc
         yield pa.record_batch(
             {
                 "list": pa.repeat(name, len(some)),
-                "item_id": ids.take(some).cast(pa.string()),
-                "items": pa.ListArray.from_arrays(offsets, ids.take(lists.columns[span]).cast(pa.string())),
+                "item_id": ids.take(some),
+                "items": pa.ListArray.from_arrays(offsets, ids.take(lists.columns[span])),
                 "scores": pa.ListArray.from_arrays(offsets, lists.values[span]),
             }
         )

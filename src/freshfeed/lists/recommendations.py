@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Settings
-from freshfeed.frames import cores, flat
+from freshfeed.frames import cores, flat, gathered
 from freshfeed.lake import RECOMMENDATIONS
 from freshfeed.similarity.blend import OVERALL, Sources, blend
 from freshfeed.similarity.rows import Rows
@@ -78,14 +78,12 @@ def _fewest_blocks(audience: DataFrame, lists: DataFrame, settings: Settings) ->
 def _run_block(
     batches: Iterator[pa.RecordBatch], weights: Mapping[str, float], anchors: int, n: int
 ) -> Iterator[pa.RecordBatch]:
-    if not (held := list(batches)):
+    if (table := gathered(batches)) is None:
         return
-    table = pa.Table.from_batches(held)
     users = table.filter(pc.field("list") == _USER)
     lists = table.filter(~pc.field("list").isin([_USER, _UNSERVABLE]))
     unservable = table.filter(pc.field("list") == _UNSERVABLE)["key"]
     del table
-    held.clear()
     ids = pc.unique(
         pa.chunked_array(
             [*pc.list_flatten(users["items"]).chunks, *pc.list_flatten(lists["items"]).chunks], pa.string()

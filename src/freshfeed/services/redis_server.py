@@ -79,6 +79,7 @@ class PrivateRedis:
         """Whether there was a server to stop. It saves its data first."""
         if url := self.running():
             redis.Redis.from_url(url, socket_timeout=START_SECONDS).shutdown()
+            self._address.unlink()
         return bool(url)
 
     def _launch(self) -> str:
