@@ -57,7 +57,7 @@ def test_jars_come_from_a_mirror_and_then_need_none(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         config = Jars(folder=tmp_path / "my jars [1]", mirror=f"http://127.0.0.1:{server.server_port}")
-        with pytest.raises(FreshfeedError, match=r"delta-storage.*jars\.mirror"):
+        with pytest.raises(FreshfeedError, match=r"does not have them.*jars\.mirror.*delta-storage"):
             ensure_jars(config)
         for group, name, version in COORDINATES:
             folder = mirror.joinpath(*group.split("."), name, version)

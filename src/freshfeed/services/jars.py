@@ -1,6 +1,7 @@
 """The Delta jars: fetched once with the Ivy that pyspark ships, into a folder that all homes share."""
 
 import os
+import re
 import subprocess
 import tempfile
 from importlib.metadata import distribution
@@ -38,19 +39,20 @@ def ensure_jars(config: Jars) -> list[Path]:
     if missing := [jar for jar in jars if not jar.is_file()]:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if not _fetch(Path(scratch), config):
+            if cause := _fetch(Path(scratch), config):
                 raise FreshfeedError(
-                    f"Could not fetch {', '.join(jar.name for jar in missing)} from "
-                    f"{'jars.mirror' if config.mirror else 'the central Maven repository'}. Set jars.mirror "
-                    "(FRESHFEED_JARS__MIRROR) to a Maven repository that this machine reaches, or run "
-                    f"`freshfeed jars` on a machine that is online and copy those files into {folder}."
+                    f"Could not fetch the Delta jars from {'jars.mirror' if config.mirror else 'Maven Central'}: "
+                    f"{cause}. Set jars.mirror (FRESHFEED_JARS__MIRROR) to a Maven repository that Java reaches and "
+                    f"trusts, or copy these from a machine where `freshfeed jars` works into {folder}: "
+                    f"{', '.join(jar.name for jar in missing)}."
                 )
             for jar in missing:
                 Path(scratch, jar.name).replace(jar)
     return jars
 
 
-def _fetch(scratch: Path, config: Jars) -> bool:
+def _fetch(scratch: Path, config: Jars) -> str | None:
+    """Returns why it failed, if it did."""
     root = f"root={quoteattr(config.mirror.get_secret_value())}" if config.mirror else ""
     (scratch / "settings.xml").write_text(
         '<ivysettings><settings defaultResolver="maven"/><resolvers>'
@@ -71,4 +73,9 @@ def _fetch(scratch: Path, config: Jars) -> bool:
         "-retrieve",
         "[artifact]-[revision].[ext]",
     ]
-    return subprocess.run([*ivy, *options], cwd=scratch, capture_output=True, check=False).returncode == 0
+    done = subprocess.run([*ivy, *options], cwd=scratch, capture_output=True, check=False)
+    if not done.returncode:
+        return None
+    # The cause alone, since the URL before it may hold a password.
+    cause = re.search(rb"Server access error at url \S+ \((.*)\)", done.stdout + done.stderr)
+    return os.fsdecode(cause[1])[:200] if cause else "it does not have them, or refused"
