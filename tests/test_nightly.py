@@ -29,7 +29,7 @@ def click(user, item, day=1, kind="click", **more):
 def site(shared_home):
     """A planted log, with a few users and items that each have a story."""
     home = shared_home
-    home.configure(recommend={"top_n": 20}, redis={"prefix": "test:"})
+    home.configure(blocks={"count": 3}, recommend={"top_n": 20}, redis={"prefix": "test:"})
     events = [click(f"u{user}", f"v{item}") for user, item in zip(LOG.users, LOG.items, strict=True)]
     events += [click("{x}", item) for item in ODD_ITEMS] + [click("a:b", "c"), click("a", "b:c")]
     events += [click("sharer", "v0", kind="share"), click("sharer", "v10", kind="like")]

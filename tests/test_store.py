@@ -41,6 +41,15 @@ def test_dead_and_old_versions_go_but_never_the_live_one(server):
     assert (store.live().version, held(store, *"12345"), held(neighbour, "1")) == ("4", ["4", "5"], ["1"])
 
 
+def test_a_dead_version_that_filled_redis_can_be_cleared_away(server):
+    store = Store(server.start(), "")
+    write(store, "1")
+    store.put("1", Shelf.LISTS, [(b"big", bytes(20_000_000))])
+    store.client.config_set("maxmemory", 10_000_000)
+    store.go_live(write(store, "2"), keep=2)
+    assert held(store, *"12") == ["2"]
+
+
 def test_a_newer_format_is_refused(server):
     store = Store(server.start(), "")
     store.client.set("live", json.dumps({"format": 2}))

@@ -12,6 +12,7 @@ from pyspark.sql import functions as F
 
 DAY_MICROS = 86_400_000_000
 _LIMB = float(2**30)
+_ENTRIES_PER_CORE = 100_000
 
 
 def utc_day(time: Column) -> Column:
@@ -40,9 +41,10 @@ def first_per(rows: DataFrame, keys: Iterable[str], order: Iterable[Column], n: 
     return rows.withColumn("rank", rank).where(F.col("rank") <= n)
 
 
-def cores(rows: DataFrame) -> int:
-    """The parallelism that the session was told to use. Spark Connect has no `sparkContext` to ask."""
-    return int(rows.sparkSession.conf.get("spark.default.parallelism", None) or 1)
+def useful_cores(rows: DataFrame, entries: int) -> int:
+    """How many cores to spread this many history entries over. Each further block costs copies of them."""
+    context = getattr(rows.sparkSession, "sparkContext", None)  # Spark Connect has none
+    return max(1, min(context.defaultParallelism if context else 1, entries // _ENTRIES_PER_CORE))
 
 
 def gathered(batches: Iterable[pa.RecordBatch]) -> pa.Table | None:

@@ -19,6 +19,12 @@ FORMAT = 1
 # A shelf is spread over a fixed set of hashes, so a version is deleted without a SCAN.
 BUCKETS = 128
 SCORED_ITEM = np.dtype([("item", "<i8"), ("score", "<f4")])
+# A script, because a Redis that is out of memory refuses even deletions inside MULTI.
+_DISCARD = """
+if ARGV[2] == '1' or tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1]) or 0) == 0 then
+    redis.call('ZREM', KEYS[1], ARGV[1])
+    redis.call('UNLINK', unpack(KEYS, 2))
+end"""
 
 
 class Shelf(StrEnum):
@@ -109,14 +115,8 @@ class Store:
 
     def discard(self, version: str, *, finished: bool = False) -> None:
         """Delete a version in one step. One that has gone live meanwhile stays, unless `finished` is set."""
-
-        def delete(pipeline: redis.client.Pipeline) -> None:
-            if finished or not pipeline.zscore(self._versions, version):
-                pipeline.multi()
-                pipeline.zrem(self._versions, version)
-                pipeline.unlink(*[self._key(version, shelf, bucket) for shelf in Shelf for bucket in range(BUCKETS)])
-
-        self.client.transaction(delete, self._versions)
+        keys = [self._key(version, shelf, bucket) for shelf in Shelf for bucket in range(BUCKETS)]
+        self.client.eval(_DISCARD, 1 + len(keys), self._versions, *keys, version, int(finished))
 
     def _registered(self) -> dict[str, float]:
         """Each version with its place in the order of going live; 0 while it is being written."""

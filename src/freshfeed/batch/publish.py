@@ -56,8 +56,9 @@ def publish(night: Night) -> str:
         store.go_live(
             Manifest(version, night.day.isoformat(), weights, settings.recommend.anchors), settings.redis.keep_versions
         )
-    except BaseException:
-        with suppress(redis.RedisError):  # the next run clears it away
+    except (FreshfeedError, redis.RedisError):
+        # After any other failure, tasks may still be writing. The next run clears away whatever is left.
+        with suppress(redis.RedisError):
             store.discard(version)
         raise
     if lake.version(ITEMS) != catalogue:  # an import wrote to the version that was live a moment ago

@@ -97,7 +97,6 @@ def _one_machine(master: str) -> dict[str, str | bool]:
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.driver.extraJavaOptions": " ".join(_JVM_OPTIONS),
-        "spark.default.parallelism": str(cores),
         "spark.sql.shuffle.partitions": str(cores),
         # Spark merges these again while they are small.
         "spark.sql.adaptive.coalescePartitions.initialPartitionNum": str(8 * cores),

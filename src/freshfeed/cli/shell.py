@@ -1,7 +1,9 @@
 """What all commands share: settings, progress and output. Results go to stdout, and all else to stderr."""
 
 import json
+import logging
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -83,6 +85,9 @@ def spark_for(settings: Settings) -> Iterator["SparkSession"]:
         from freshfeed.batch.session import cause_of, spark_log, start_spark
 
         spark = start_spark(settings)
+    # On Ctrl-C, pyspark's handler fails and py4j logs its traces. The JVM ends with this process anyway.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    logging.getLogger().setLevel(logging.CRITICAL)
     try:
         yield spark
     except (Py4JError, PySparkException) as error:

@@ -16,7 +16,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Blocks, ItemList
-from freshfeed.frames import cores, exact_sum, first_per, gathered
+from freshfeed.frames import exact_sum, first_per, gathered, useful_cores
 from freshfeed.lake import LISTS
 from freshfeed.similarity.rows import Rows
 from freshfeed.similarity.weightings import Block, Catalogue, neighbours
@@ -38,7 +38,8 @@ def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Block
         F.col("strength").cast("float"),
     )
     lengths = _history_lengths(positives)
-    blocks = config.count or _fewest_blocks(lengths, config, cores(feedback))
+    cores = useful_cores(feedback, sum(n * users for n, users in lengths.items()))
+    blocks = config.count or _fewest_blocks(lengths, config, cores)
     totals = _item_totals(positives)
     catalogue = _catalogue(totals) if any(each.method == "bm25" for each in lists.values()) else Catalogue(0, 0, 0.0)
     # The draw that caps a history favours low values, so the one that caps an anchor must be another.

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Settings
-from freshfeed.frames import cores, flat, gathered
+from freshfeed.frames import flat, gathered, useful_cores
 from freshfeed.lake import RECOMMENDATIONS
 from freshfeed.similarity.blend import OVERALL, Sources, blend
 from freshfeed.similarity.rows import Rows
@@ -72,7 +72,7 @@ def _fewest_blocks(audience: DataFrame, lists: DataFrame, settings: Settings) ->
     per_anchor = sum(each.k for each in settings.lists.values() if each.weight) / _LIST_ENTRIES_PER_HISTORY_ENTRY
     distinct_anchors = lists.agg(F.approx_count_distinct("key")).collect()[0][0]
     load = (entries or 0) + (all_anchors * per_anchor if distinct_anchors * per_anchor > budget else 0)
-    return max(cores(audience), math.ceil(load / budget))
+    return max(useful_cores(audience, entries or 0), math.ceil(load / budget))
 
 
 def _run_block(
