@@ -48,7 +48,7 @@ def site(shared_home):
     home.load(
         "users", [*users, {"user_id": "owner", "aliases": ["phone"]}, {"user_id": "guest", "interests": ["A/V 5"]}]
     )
-    assert "Day 2024-03-01" in home.run("nightly").err
+    assert home.json("nightly")["day"] == "2024-03-01"
     return home
 
 

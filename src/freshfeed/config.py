@@ -82,9 +82,7 @@ class Blocks(Section):
     max_users: PositiveInt = Field(20_000, description="An anchor with more users is scored on about this many.")
     seed: int = Field(0, description="Picks the items and users that the two caps keep.")
     max_entries: PositiveInt = Field(12_000_000, description="History entries per task; each takes about 100 bytes.")
-    count: PositiveInt | None = Field(
-        None, description="Number of blocks. Unset: the fewest that fit and fill the cores."
-    )
+    count: PositiveInt | None = Field(None, description="Unset: the fewest that fit, or one per core up to 4.")
 
 
 class Profiles(Section):

@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 DAY_MICROS = 86_400_000_000
 _LIMB = float(2**30)
 _ENTRIES_PER_CORE = 100_000
+_MOST_CORES = 4
 
 
 def utc_day(time: Column) -> Column:
@@ -42,9 +43,9 @@ def first_per(rows: DataFrame, keys: Iterable[str], order: Iterable[Column], n: 
 
 
 def useful_cores(rows: DataFrame, entries: int) -> int:
-    """How many cores to spread this many history entries over. Each further block costs copies of them."""
+    """How many cores to spread this many history entries over. Each block costs a copy of most of them."""
     context = getattr(rows.sparkSession, "sparkContext", None)  # Spark Connect has none
-    return max(1, min(context.defaultParallelism if context else 1, entries // _ENTRIES_PER_CORE))
+    return max(1, min(context.defaultParallelism if context else 1, entries // _ENTRIES_PER_CORE, _MOST_CORES))
 
 
 def gathered(batches: Iterable[pa.RecordBatch]) -> pa.Table | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from delta.tables import DeltaTable
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
@@ -96,7 +96,7 @@ class Lake:
         return (reader if version is None else reader.option("versionAsOf", version)).load(self.path(table))
 
     def version(self, table: Table) -> int:
-        return int(self._last_commit(table)["version"]) if self.exists(table) else -1
+        return int(self._delta(table).history(1).collect()[0].version) if self.exists(table) else -1
 
     def identity(self, table: Table) -> str:
         """Tells a table from one that was deleted and written anew at the same path."""
@@ -108,14 +108,19 @@ class Lake:
 
     def append(self, table: Table, rows: DataFrame) -> int:
         """Returns the number of rows."""
-        before = self.version(table)
+        self.exists(table)  # for its check of the format
+        written = Observation()
         if table.partition:  # else each task writes a small file into each partition
             rows = rows.hint("rebalance", table.partition)
         # Unlike `writeTo`, this writer creates a table over the files of a first write that was killed.
-        writer = _stored(table, rows).write.format("delta").options(**_NO_STATISTICS)
+        writer = (
+            _stored(table, rows)
+            .observe(written, F.count("*").alias("rows"))
+            .write.format("delta")
+            .options(**_NO_STATISTICS)
+        )
         writer.save(self.path(table), mode="append", partitionBy=table.partition)
-        commit = self._last_commit(table)
-        return int(commit["operationMetrics"]["numOutputRows"]) if commit["version"] > before else 0
+        return int(written.get.get("rows", 0))
 
     def upsert(self, table: Table, rows: DataFrame, key: str) -> int:
         """Replace the rows with these keys, and add the others. Returns the number of rows."""
@@ -146,9 +151,6 @@ class Lake:
 
     def _delta(self, table: Table) -> DeltaTable:
         return DeltaTable.forPath(self.spark, self.path(table))
-
-    def _last_commit(self, table: Table) -> dict[str, Any]:
-        return self._delta(table).history(1).collect()[0].asDict()
 
     def _properties(self, table: Table) -> dict[str, str]:
         if not self.exists(table):

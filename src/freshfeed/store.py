@@ -96,7 +96,9 @@ class Store:
         for other, finished in self._registered().items():
             if not finished:
                 self.discard(other)
-        self.client.zadd(self._versions, {version: 0})
+        # Redis frees their memory in the background, which takes a moment.
+        patient = Retry(ExponentialBackoff(cap=1, base=0.02), retries=8, supported_errors=(redis.OutOfMemoryError,))
+        patient.call_with_retry(lambda: self.client.zadd(self._versions, {version: 0}), lambda _: None)
 
     def go_live(self, manifest: Manifest, keep: int) -> None:
         """Move the pointer, then drop all but the newest `keep` versions."""

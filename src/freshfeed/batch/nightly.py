@@ -81,21 +81,24 @@ def run_nightly(
     force: bool = False,
     say: Say = print,
     step: Step = nullcontext,
-) -> None:
-    """Run some or all `STEPS` for a day. `step` is entered around each, to show progress."""
+) -> dict[str, str]:
+    """Run some or all `STEPS`, and return the `day` and each job's line. `step` is entered around each."""
     if "inputs" in steps:
         with step("inputs"):
             import_inputs(spark, settings, day, say)
     if not (jobs := [name for name in JOBS if name in steps]):
-        return
+        return {}
     with step("reading the log"):
         night = Night(spark, settings, day)
     later = f" ({night.later_events:,} later events are left out)" if night.later_events else ""
     say(f"Day {night.day}: {sum(night.counts.values()):,} events{later}")
+    report = {"day": night.day.isoformat()}
     if force or _is_due(night, say):
         for name in jobs:
             with step(name):
-                say(f"{name}: {JOBS[name](night)}")
+                report[name] = JOBS[name](night)
+                say(f"{name}: {report[name]}")
+    return report
 
 
 def _is_due(night: Night, say: Say) -> bool:

@@ -2,7 +2,9 @@
 
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import redis
 from pyspark.sql import DataFrame
@@ -21,6 +23,7 @@ from freshfeed.lake import (
     PROFILES,
     PUBLISHED,
     RECOMMENDATIONS,
+    Table,
 )
 from freshfeed.lists import audience, barred_items, top_n
 from freshfeed.profiles import groups, merge_aliases, strongest_interests
@@ -34,42 +37,56 @@ def publish(night: Night) -> str:
     popular, sums = night.read(POPULAR, "popular"), night.read(PROFILE_SUMS, "profiles")
     if popular.isEmpty():
         raise FreshfeedError(f"No item has a positive up to {night.day}, so nothing was published.")
+    manifest = _new_manifest(night)
     store = open_store(settings)
     store.live()  # fails now, and not after the work, if Redis is down or of another format
     night.write(PROFILES, strongest_interests(sums, night.users, night.owners, settings.profiles))
     barred = merge_aliases(barred_items(night.events, night.items), night.owners)
     people = audience(feedback, barred, lake.read(PROFILES), groups(night.users, settings.popular))
     tables = [FEEDBACK, LISTS, ITEM_STATS, POPULAR, PROFILES]
-    if settings.recommend.top_n:
-        night.write(
-            RECOMMENDATIONS, top_n(people, lists, popular, settings, settings.recommend.top_n, _unservable(night.items))
-        )
+    if n := settings.recommend.top_n:
+        night.write(RECOMMENDATIONS, top_n(people, lists, popular, settings, n, _unservable(night.items)))
         tables.append(RECOMMENDATIONS)
-    version = f"{night.day:%Y%m%d}-{secrets.token_hex(4)}"
-    weights = [(name, settings.lists[name].weight) for name in lake.stamp(LISTS)["lists"] if name in settings.lists]
+    with _new_version(night, store, manifest):
+        _fill(night, store, manifest.version, lists, popular, people)
+    with ThreadPoolExecutor(1) as background:
+        saved = background.submit(save, store, settings)
+        _record(night, manifest.version, tables)
+        collisions = _collisions(night)
+    saved.result()
+    return f"version {manifest.version} is live{collisions}"
+
+
+def _new_manifest(night: Night) -> Manifest:
+    configured = night.settings.lists
+    weights = [(name, configured[name].weight) for name in night.lake.stamp(LISTS)["lists"] if name in configured]
     if not weights:
         raise FreshfeedError("None of the configured lists is built. Run the lists job first.")
-    store.begin(version)
+    version = f"{night.day:%Y%m%d}-{secrets.token_hex(4)}"
+    return Manifest(version, night.day.isoformat(), weights, night.settings.recommend.anchors)
+
+
+@contextmanager
+def _new_version(night: Night, store: Store, manifest: Manifest) -> Iterator[None]:
+    """Make live what the block writes. Item records go last, so that they miss no takedown."""
+    store.begin(manifest.version)
     try:
-        _fill(night, store, version, lists, popular, people)
-        catalogue = shelves.refresh_items(lake, store, version)
-        store.go_live(
-            Manifest(version, night.day.isoformat(), weights, settings.recommend.anchors), settings.redis.keep_versions
-        )
+        yield
+        catalogue = shelves.refresh_items(night.lake, store, manifest.version)
+        store.go_live(manifest, night.settings.redis.keep_versions)
     except (FreshfeedError, redis.RedisError):
         # After any other failure, tasks may still be writing. The next run clears away whatever is left.
         with suppress(redis.RedisError):
-            store.discard(version)
+            store.discard(manifest.version)
         raise
-    if lake.version(ITEMS) != catalogue:  # an import wrote to the version that was live a moment ago
-        shelves.refresh_items(lake, store, version)
-    save(store, settings)
-    versions = F.create_map(*[F.lit(part) for table in tables for part in (table.name, lake.version(table))])
-    row = lake.spark.range(1).select(
-        F.lit(version).alias("version"), F.lit(night.day).alias("day"), versions.alias("tables")
-    )
+    if night.lake.version(ITEMS) != catalogue:  # an import wrote to the version that was live a moment ago
+        shelves.refresh_items(night.lake, store, manifest.version)
+
+
+def _record(night: Night, version: str, tables: list[Table]) -> None:
+    pinned = F.create_map(*[F.lit(part) for table in tables for part in (table.name, night.lake.version(table))])
+    row = night.lake.spark.range(1).withColumns({"version": F.lit(version), "day": F.lit(night.day), "tables": pinned})
     night.write(PUBLISHED, row, version=version, events=sum(night.counts.values()))
-    return f"version {version} is live{_collisions(night)}"
 
 
 def _fill(night: Night, store: Store, version: str, lists: DataFrame, popular: DataFrame, people: DataFrame) -> None:

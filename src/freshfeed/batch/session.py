@@ -36,14 +36,18 @@ _JVM_OPTIONS = (
     "-XX:LoopUnrollLimit=0",
     "-XX:-DoEscapeAnalysis",
 )
+_QUICK_COMPILER = ("-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=240m")
 
 
 def spark_log(settings: Settings) -> Path:
     return settings.home / "logs" / "spark.log"
 
 
-def start_spark(settings: Settings) -> SparkSession:
-    """Start Spark with Delta. All that the JVM and its Python workers print goes to the home's log."""
+def start_spark(settings: Settings, brief: bool = False) -> SparkSession:
+    """Start Spark with Delta. All that the JVM and its Python workers print goes to the home's log.
+
+    A `brief` session has too little work for the optimising compiler to pay for itself, and does without it.
+    """
     java = find_java()
     jars = [str(jar) for jar in ensure_jars(settings.jars)]
     # The pyspark of this environment is the one that the jars match, whatever else is installed.
@@ -59,14 +63,14 @@ def start_spark(settings: Settings) -> SparkSession:
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.warehouse.dir": str(settings.home / "warehouse"),
         "spark.python.sql.dataFrameDebugging.enabled": False,  # several calls into the JVM per column expression
-        "spark.sql.icu.caseMappings.enabled": False,  # its tables take seconds to build at the first lower()
+        "spark.sql.icu.caseMappings.enabled": False,  # its tables are slow to build, at the first lower()
         "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
         "spark.ui.enabled": False,
         "spark.ui.showConsoleProgress": False,
     }
     if settings.spark.master.startswith("local"):
         os.environ["PYSPARK_PYTHON"] = sys.executable
-        options |= _one_machine(settings.spark.master)
+        options |= _one_machine(settings.spark.master, brief)
     else:
         options["spark.jars"] = ",".join(jars)
     log = spark_log(settings)
@@ -89,14 +93,14 @@ def cause_of(error: Exception, settings: Settings) -> str:
     return line[:500] or type(error).__name__
 
 
-def _one_machine(master: str) -> dict[str, str | bool]:
+def _one_machine(master: str, brief: bool) -> dict[str, str | bool]:
     """Spark's defaults suit a cluster. These cut the fixed cost of each query, which is most of a laptop's run."""
     threads = master.removeprefix("local").strip("[]").split(",")[0] or "1"
     cores = int(threads) if threads.isdigit() else os.cpu_count() or 1
     return {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
-        "spark.driver.extraJavaOptions": " ".join(_JVM_OPTIONS),
+        "spark.driver.extraJavaOptions": " ".join([*_JVM_OPTIONS, *(_QUICK_COMPILER if brief else ())]),
         "spark.sql.shuffle.partitions": str(cores),
         # Spark merges these again while they are small.
         "spark.sql.adaptive.coalescePartitions.initialPartitionNum": str(8 * cores),
@@ -104,7 +108,6 @@ def _one_machine(master: str) -> dict[str, str | bool]:
         "spark.buffer.pageSize": "2m",
         "spark.shuffle.compress": False,
         "spark.sql.artifact.isolation.enabled": False,  # else tasks fetch each generated class through RPC
-        "spark.databricks.delta.allFilesInCrc.enabled": True,  # opens a small table without a Spark job
         "spark.databricks.delta.snapshotPartitions": "1",
     }
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from freshfeed.ingest.files import Staged
 
 DAY = ["%Y-%m-%d"]
+BRIEF_ROWS = 100_000
 
 
 @reads_files
@@ -47,7 +48,10 @@ def import_records(
         raise FreshfeedError(
             f"The config has no input of {what} named {source!r}. It has: {', '.join(names) or 'none'}."
         )
-    with staging(files, kind, options, settings) if files else nullcontext() as staged, spark_for(settings) as spark:
+    with (
+        staging(files, kind, options, settings) if files else nullcontext() as staged,
+        spark_for(settings, brief=staged is not None and staged.rows < BRIEF_ROWS) as spark,
+    ):
         from freshfeed.batch.importing import Importer
 
         importer = Importer(spark, settings, sample_users, dry_run)

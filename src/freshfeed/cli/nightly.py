@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from freshfeed.cli.importing import DAY
-from freshfeed.cli.shell import alone, say, spark_for, step
+from freshfeed.cli.shell import AsJson, alone, print_json, say, spark_for, step
 
 
 def nightly(
@@ -15,10 +15,15 @@ def nightly(
         datetime | None, typer.Option("--date", formats=DAY, help="Default: the last of real traffic.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Publish even an older day, or one with no events.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Build feedback, lists, profiles and popular lists, and publish them."""
     settings = context.obj.settings
     with alone(settings, "nightly", wait=False), spark_for(settings) as spark:
         from freshfeed.batch.nightly import run_nightly
 
-        run_nightly(spark, settings, day.date() if day else None, force=force, say=say, step=step)
+        report = run_nightly(spark, settings, day.date() if day else None, force=force, say=say, step=step)
+    if as_json:
+        print_json(report)
+    elif "publish" in report:
+        print(f"Published {report['day']}.")

@@ -76,7 +76,7 @@ def step(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def spark_for(settings: Settings) -> Iterator["SparkSession"]:
+def spark_for(settings: Settings, brief: bool = False) -> Iterator["SparkSession"]:
     """A session whose failures reach the user as one line, with the trace in the log."""
     with step("starting Spark"):
         from py4j.protocol import Py4JError
@@ -84,7 +84,7 @@ def spark_for(settings: Settings) -> Iterator["SparkSession"]:
 
         from freshfeed.batch.session import cause_of, spark_log, start_spark
 
-        spark = start_spark(settings)
+        spark = start_spark(settings, brief)
     # On Ctrl-C, pyspark's handler fails and py4j logs its traces. The JVM ends with this process anyway.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     logging.getLogger().setLevel(logging.CRITICAL)

@@ -28,6 +28,7 @@ class Staged:
 
     files: list[str] = field(default_factory=list)
     mapping: dict[str, str] = field(default_factory=dict)  # field -> where it comes from, for people to read
+    rows: int = 0
 
 
 def stage(paths: list[Path], kind: Kind, options: FileOptions, types: Collection[str], folder: Path) -> Staged:
@@ -56,6 +57,7 @@ def stage(paths: list[Path], kind: Kind, options: FileOptions, types: Collection
             source = open_source(database, layout, copies)
             group = _Group(database, source, kind, options)
             staged.mapping = group.write(output, copies, types) | staged.mapping
+            staged.rows += database.execute("SELECT count(*) FROM raw").fetchall()[0][0]
         staged.files.append(output)
         for name in copies:
             Path(name).unlink()
