@@ -46,7 +46,7 @@ def one_round(globo: Path, home: str) -> dict[str, float]:
         "import items": [*ours, "import", "items", globo / "articles.csv"],
         "nightly": [*ours, "nightly"],
         "similar": [*ours, "similar", "160974"],
-        "recommend, for the heaviest user": [*ours, "recommend", "5890"],
+        "recommend": [*ours, "recommend", "5890"],
         "down": [*ours, "down"],
         "recommend, with Redis stopped": [*ours, "recommend", "5890"],
         "the same work in one session": [
