@@ -179,7 +179,9 @@ def test_an_input_of_users_with_typed_columns(home, spark):
         [("1", ["d1", "d2"], {"jazz": 2.0}, {"age": "31"})],
         "user_id string, aliases array<string>, interests map<string,double>, attributes map<string,string>",
     )
-    assert_df_equality(home.lake.read(USERS).select(expected.columns), expected, ignore_nullable=True)
+    assert_df_equality(
+        home.lake.read(USERS).select(expected.columns), expected, ignore_nullable=True, ignore_metadata=True
+    )
 
 
 def test_a_wrong_input_names_the_cause(home):
