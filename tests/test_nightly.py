@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import pytest
 from filelock import FileLock
 
+from freshfeed.errors import FreshfeedError
 from freshfeed.feed import Published
 from freshfeed.lake import ITEM_STATS, LISTS, PUBLISHED, RECOMMENDATIONS
 from freshfeed.services.redis_server import PrivateRedis, open_store
@@ -71,6 +72,14 @@ def test_answers_have_titles_and_reasons(site):
     text = site.run("recommend", "writer").out
     assert body["items"][0]["title"] in text
     assert "goes with Video 12" in text
+
+
+@pytest.mark.parametrize("n", [0, -1, 1001])
+def test_a_count_out_of_range_is_refused(site, n):
+    live = Published.live(open_store(site.settings))
+    for answer in (live.similar, live.recommend):
+        with pytest.raises(FreshfeedError, match="from 1 to 1,000"):
+            answer("v1", n, NOW)
 
 
 def test_the_table_and_the_command_agree(site):

@@ -82,8 +82,8 @@ def test_folding_equals_a_rebuild(home):
         ]
         home.load("items", tags)
 
-    def update(day, rebuild=False):
-        said = update_profile_sums(Night(home.spark, home.settings, date(2024, 3, day)), rebuild)
+    def update(day):
+        said = update_profile_sums(Night(home.spark, home.settings, date(2024, 3, day)))
         return said, {row[:3]: row.weight for row in home.lake.read(PROFILE_SUMS).collect()}
 
     def check(day, expected):

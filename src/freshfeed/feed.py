@@ -34,6 +34,7 @@ class Published:
 
     def similar(self, item_id: str, n: int, now: datetime, list_name: str | None = None) -> Json:
         """An item's neighbours. One that has none gets what is popular in its first category, as a fallback."""
+        _check_count(n)
         names = [name for name, _ in self.manifest.lists]
         source = list_name or names[0]
         if source not in names:
@@ -58,6 +59,7 @@ class Published:
 
     def recommend(self, user_id: str, n: int, now: datetime) -> Json:
         """The blend of the lists of the user's strongest items, filled up from the popular lists."""
+        _check_count(n)
         [owner] = self.store.get(self.manifest.version, Shelf.ALIASES, [user_id])
         person = owner.decode() if owner else user_id
         [history] = self._scored(Shelf.HISTORIES, [person])
@@ -120,6 +122,11 @@ class Published:
 
     def _versions(self) -> Json:
         return {"lists": self.manifest.version, "day": self.manifest.day}
+
+
+def _check_count(n: int) -> None:
+    if not 1 <= n <= MAX_ITEMS:
+        raise FreshfeedError(f"n must be from 1 to {MAX_ITEMS:,}, not {n}.")
 
 
 def _rows(lists: Sequence[NDArray[np.void]], hashes: NDArray[np.int64]) -> Rows:

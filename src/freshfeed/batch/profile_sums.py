@@ -16,7 +16,7 @@ from freshfeed.profiles.interests import ITEM_FIELDS
 MAX_FOLD_GAP_SECONDS = 6 * DAY_SECONDS
 
 
-def update_profile_sums(night: Night, rebuild: bool = False) -> str:
+def update_profile_sums(night: Night) -> str:
     """Fold in new days, days with late events, and items whose labels changed; rebuild where that cannot be exact."""
     settings = night.settings
     before = night.lake.stamp(PROFILE_SUMS)
@@ -34,7 +34,7 @@ def update_profile_sums(night: Night, rebuild: bool = False) -> str:
         and before["day"] <= night.day.isoformat()
         and stamp["at"] - before["at"] < MAX_FOLD_GAP_SECONDS
     )
-    if rebuild or not foldable:
+    if not foldable:
         _note_first_days(night, night.events)
         night.write(PROFILE_SUMS, _sums(night, night.events, night.items), **stamp)
         return f"built from {len(night.counts):,} days"
