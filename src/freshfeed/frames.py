@@ -42,6 +42,11 @@ def first_per(rows: DataFrame, keys: Iterable[str], order: Iterable[Column], n: 
     return rows.withColumn("rank", rank).where(F.col("rank") <= n)
 
 
+def union_all(frames: Iterable[DataFrame]) -> DataFrame:
+    """All rows, matched by column name; null where a frame lacks a column."""
+    return reduce(lambda rows, more: rows.unionByName(more, allowMissingColumns=True), frames)
+
+
 def useful_cores(rows: DataFrame, entries: int) -> int:
     """How many cores to spread this many history entries over. Each block costs a copy of most of them."""
     context = getattr(rows.sparkSession, "sparkContext", None)  # Spark Connect has none
@@ -54,7 +59,7 @@ def gathered(batches: Iterable[pa.RecordBatch]) -> pa.Table | None:
     return pa.Table.from_batches(held) if held else None
 
 
-def flat(lists: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+def flat(lists: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """The length of each list, and the values of all of them."""
-    joined = lists.combine_chunks()
+    joined = lists.combine_chunks() if isinstance(lists, pa.ChunkedArray) else lists
     return joined.value_lengths().fill_null(0).to_numpy(), joined.flatten()

@@ -155,7 +155,7 @@ def _ranked(rows: DataFrame) -> DataFrame:
 
 def _metrics(batches: Iterator[pa.RecordBatch], k: int) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        lengths, ranks = flat(pa.chunked_array([batch["ranks"]]))
+        lengths, ranks = flat(batch["ranks"])
         hits = np.zeros((len(batch), k), np.bool_)
         hits[np.repeat(np.arange(len(batch)), lengths), ranks.to_numpy() - 1] = True
         yield pa.record_batch(user_metrics(hits, batch["relevant"].to_numpy()))

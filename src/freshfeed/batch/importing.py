@@ -12,6 +12,7 @@ from freshfeed.batch.shelves import refresh_items
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import EVENTS, ITEMS, KINDS, Kind
+from freshfeed.frames import union_all
 from freshfeed.ingest.files import Staged
 from freshfeed.ingest.records import expand_flags, keyed, merge_fields, new_events, sample_users
 from freshfeed.ingest.tables import FIRST_DAY, read_input
@@ -58,10 +59,7 @@ class Summary:
 
 
 def read_staged(spark: SparkSession, staged: Staged) -> DataFrame:
-    rows, *others = [spark.read.parquet(f"file:{file}") for file in staged.files]
-    for other in others:
-        rows = rows.unionByName(other, allowMissingColumns=True)
-    return rows
+    return union_all(spark.read.parquet(f"file:{file}") for file in staged.files)
 
 
 def _good(rows: DataFrame) -> DataFrame:

@@ -73,7 +73,7 @@ def _put(batches: Iterator[pa.RecordBatch], url: str, prefix: str, version: str)
 def _encode(values: pa.Array) -> list[bytes]:
     if not pa.types.is_struct(values.type):
         return list(values.cast(pa.large_binary()).to_pylist())
-    (lengths, items), (_, scores) = (flat(pa.chunked_array([column])) for column in values.flatten())
+    (lengths, items), (_, scores) = map(flat, values.flatten())
     entries = np.empty(len(items), SCORED_ITEM)
     entries["item"], entries["score"] = items.to_numpy(), scores.to_numpy()
     packed, ends = entries.tobytes(), np.cumsum(lengths, dtype=np.int64) * SCORED_ITEM.itemsize

@@ -6,7 +6,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Popular
-from freshfeed.frames import decay, exact_sum, first_per
+from freshfeed.frames import decay, exact_sum, first_per, union_all
 from freshfeed.lake import ITEMS
 from freshfeed.similarity.blend import BY_CATEGORY, BY_GROUP, OVERALL
 
@@ -38,13 +38,11 @@ def popular_lists(
         BY_CATEGORY: liked.join(categories, "item_id"),
         BY_GROUP: in_group,
     }
-    overall, *others = [
+    together = union_all(
         rows.select(F.lit(name).alias("list"), "key", "item_id", "popularity", "fans")
         for name, rows in candidates.items()
-    ]
-    for rows in others:
-        overall = overall.unionByName(rows)
-    best = first_per(overall, ["list", "key"], [F.desc("popularity"), F.desc("fans"), F.col("item_id")], config.size)
+    )
+    best = first_per(together, ["list", "key"], [F.desc("popularity"), F.desc("fans"), F.col("item_id")], config.size)
     entries = F.sort_array(
         F.collect_list(F.struct("rank", "item_id", F.col("popularity").cast("float").alias("popularity")))
     )

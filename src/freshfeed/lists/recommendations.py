@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.config import Settings
-from freshfeed.frames import flat, gathered, useful_cores
+from freshfeed.frames import flat, gathered, union_all, useful_cores
 from freshfeed.lake import RECOMMENDATIONS
 from freshfeed.similarity.blend import OVERALL, Sources, blend
 from freshfeed.similarity.rows import Rows
@@ -55,11 +55,8 @@ def top_n(
     if unservable is not None:
         each_block = F.explode(F.sequence(F.lit(0), F.lit(blocks - 1))).alias("block")
         parts.append(unservable.select(each_block, F.lit(_UNSERVABLE).alias("list"), F.col("item_id").alias("key")))
-    rows = parts[0]
-    for part in parts[1:]:
-        rows = rows.unionByName(part, allowMissingColumns=True)
     run = partial(_run_block, weights=weights, anchors=settings.recommend.anchors, n=n)
-    return rows.repartitionById(blocks, "block").mapInArrow(run, RECOMMENDATIONS.schema)
+    return union_all(parts).repartitionById(blocks, "block").mapInArrow(run, RECOMMENDATIONS.schema)
 
 
 def _fewest_blocks(audience: DataFrame, lists: DataFrame, settings: Settings) -> int:
