@@ -124,7 +124,7 @@ USERS = Kind(
         Field("attributes", Form.MAP),
     ),
 )
-# Another system's output, for `evaluate`.
+# Another system's output, for `evaluate` and as a source of candidates.
 RECOMMENDATIONS = Kind(
     "recommendations",
     (
@@ -134,7 +134,7 @@ RECOMMENDATIONS = Kind(
         Field("score", Form.NUMBER, "prediction"),
     ),
 )
-KINDS = {kind.name: kind for kind in (EVENTS, ITEMS, USERS)}
+KINDS = {"events": EVENTS, "items": ITEMS, "users": USERS, "candidates": RECOMMENDATIONS}
 
 
 def id_hash(text: str) -> int:

@@ -24,11 +24,11 @@ Step = Callable[[str], AbstractContextManager[object]]
 
 def import_inputs(spark: SparkSession, settings: Settings, day: date | None = None, say: Say = print) -> None:
     """Read each configured input from shortly before where the log ends, so that a missed night leaves no gap."""
-    if not settings.inputs:
+    if not settings.record_inputs:
         return
     importer = Importer(spark, settings)
     counts = events_per_day(importer.lake.read(EVENTS))
-    for name, config in settings.inputs.items():
+    for name, config in settings.record_inputs.items():
         first = min(last_real_day(counts), day or date.max) - timedelta(days=config.lookback_days) if counts else None
         summary = importer.input(name, first, day, say)
         say(f"{name}: {summary.rows:,} rows read, {summary.stored:,} stored, {summary.rejected:,} in quarantine")

@@ -2,12 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import yaml
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -20,11 +18,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsError
 
+from freshfeed.config.feed import Experiment, Feed, Index, Overlay
+from freshfeed.config.section import Folder, Name, Section, Weight, problems
+from freshfeed.config.serving import Kafka, Pool, Seen, Serve
 from freshfeed.errors import FreshfeedError
-
-Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$", max_length=64)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-Weight = Annotated[float, Field(ge=-1000, le=1000)]
 
 BUILT_IN_WEIGHTS = {
     "impression": 0.0,
@@ -40,11 +37,6 @@ BUILT_IN_WEIGHTS = {
     "follow": 3.0,
     "block": -3.0,
 }
-
-
-class Section(
-    BaseModel, extra="forbid", frozen=True, validate_default=True, allow_inf_nan=False, coerce_numbers_to_str=True
-): ...
 
 
 class Feedback(Section):
@@ -104,7 +96,7 @@ class Recommend(Section):
 
 
 class Input(Section):
-    kind: Literal["events", "items", "users"] = Field("events", description="What the rows are.")
+    kind: Literal["events", "items", "users", "candidates"] = Field("events", description="What the rows are.")
     table: str | None = Field(None, description="A catalog table.")
     query: str | None = Field(None, description="A Spark SQL query.")
     path: str | None = Field(None, description="A folder or URL of Parquet or Delta.")
@@ -153,7 +145,7 @@ DEFAULT_LISTS = {
 class Settings(
     BaseSettings, frozen=True, env_prefix="FRESHFEED_", env_nested_delimiter="__", env_parse_none_str="null"
 ):
-    home: Folder = Field(Path("~/.freshfeed"), description="Holds the lake, the private Redis and the logs.")
+    home: Folder = Field(Path("~/.freshfeed"), description="Holds the lake, the private servers and the logs.")
     feedback: Feedback = Feedback()
     lists: dict[Name, ItemList] = Field(
         DEFAULT_LISTS, min_length=1, description="Replaces the default lists. `similar` shows the first."
@@ -163,7 +155,15 @@ class Settings(
     popular: Popular = Popular()
     recommend: Recommend = Recommend()
     inputs: dict[Name, Input] = Field({}, description="Tables that `import` and `nightly` read.")
+    feed: Feed = Feed()
+    scenes: dict[Name, Overlay] = Field({}, description="Per scene, the keys of `feed` that differ in it.")
+    experiments: dict[Name, Experiment] = Field({}, description="A/B tests. Within a layer, their order matters.")
+    index: Index = Index()
+    pool: Pool = Pool()
+    seen: Seen = Seen()
+    serve: Serve = Serve()
     redis: Redis = Redis()
+    kafka: Kafka = Kafka()
     lake: Lake = Lake()
     spark: Spark = Spark()
     jars: Jars = Jars()
@@ -187,6 +187,11 @@ class Settings(
         return env_settings, init_settings
 
     @property
+    def record_inputs(self) -> dict[str, Input]:
+        """The inputs that are stored in the lake. Candidates go straight to Redis."""
+        return {name: config for name, config in self.inputs.items() if config.kind != "candidates"}
+
+    @property
     def lake_url(self) -> str:
         return as_url(self.lake.url or str(self.home / "lake"))
 
@@ -205,8 +210,7 @@ def load_settings(config: Path | str | None = None, home: Path | str | None = No
     try:
         settings = Settings(**values)
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-        raise FreshfeedError(f"Bad settings in {config or 'the environment'}. " + "; ".join(problems)) from None
+        raise FreshfeedError(f"Bad settings in {config or 'the environment'}. {problems(error)}") from None
     except SettingsError as error:
         raise FreshfeedError(f"Bad settings in the environment: {error}. A list or a section is JSON.") from None
     return settings.model_copy(update={"home": Path(home).expanduser().absolute()}) if home else settings

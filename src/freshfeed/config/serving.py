@@ -1,0 +1,36 @@
+"""The settings of the API's processes, of what they hold in memory, and of Kafka."""
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr
+
+from freshfeed.config.section import Section
+
+
+class Serve(Section):
+    host: str = Field("127.0.0.1", description="Any address but loopback needs `api_key`.")
+    port: int = Field(8000, ge=0, le=65_535, description="0 takes a free one.")
+    workers: int = Field(1, ge=1, le=256, description="Processes that answer; one per core.")
+    api_key: SecretStr | None = Field(None, min_length=1, description="If set, every call but the probes needs it.")
+    admin_key: SecretStr | None = Field(None, min_length=1, description="Unset: generated, in the home's `admin.key`.")
+    redis_timeout_ms: PositiveFloat = Field(250, description="A Redis that is slower counts as down, for a second.")
+    busy_ms: PositiveFloat = Field(25, description="The funnel narrows while a worker is this far behind.")
+    user_copies_mb: PositiveInt = Field(64, description="Each worker's copies of its latest users' state.")
+
+
+class Pool(Section):
+    size: PositiveInt = Field(2_000_000, description="Items that the API holds and can serve, by priority.")
+    hot_lists_mb: NonNegativeFloat = Field(256, description="Lists that it holds, by their anchor's priority.")
+    freshness: NonNegativeFloat = Field(10, description="What a new item adds to priority, beside its popularity.")
+    half_life_hours: PositiveFloat = Field(24, description="That addition halves at this age.")
+
+
+class Seen(Section):
+    days: float = Field(30, ge=1, le=3650, description="An item that was only shown may return after this.")
+
+
+class Kafka(Section):
+    servers: str | None = Field(None, description="`host:port`, separated by commas. Unset: a private broker.")
+    prefix: str = Field("freshfeed.", pattern=r"^[\w.-]*$", description="Starts every topic's name.")
+    partitions: PositiveInt = Field(2, description="Of the topics `events` and `served`, when they are created.")
+    keep_days: NonNegativeFloat = Field(7, description="`nightly` deletes archived records that are older.")
+    client: dict[str, SecretStr] = Field({}, description="librdkafka properties, such as `security.protocol`.")
+    spark: dict[str, SecretStr] = Field({}, description="Properties of the Java client that Spark reads with.")
