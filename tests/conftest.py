@@ -15,6 +15,7 @@ from freshfeed.batch.session import start_spark
 from freshfeed.cli import main
 from freshfeed.config import load_settings
 from freshfeed.lake import Lake
+from freshfeed.services.kafka_server import PrivateKafka
 from freshfeed.services.redis_server import PrivateRedis
 
 hypothesis_settings.register_profile(
@@ -93,6 +94,7 @@ class Home:
 
     def close(self):
         PrivateRedis(self.path).stop()
+        PrivateKafka(self.settings).stop()
 
 
 @pytest.fixture

@@ -62,6 +62,15 @@ RECOMMENDATIONS = Table(
     "recommendations", "user_id string, rank int, item_id string, score float, source string, because string"
 )
 PUBLISHED = Table("published", "version string, day date, tables map<string,long>")
+EDITS = Table("edits", "edit_id string, time timestamp, record string")
+SERVED = Table(
+    "served",
+    "request_id string, time timestamp, route string, user_id string, scene string, fallback boolean, "
+    "degraded boolean, arms map<string,string>, versions map<string,string>, "
+    "items array<struct<item_id:string,position:int,score:float,source:string,because:string,slot:string>>, day date",
+    partition="day",
+)
+ARCHIVED = Table("archived", "topic string, topic_id string, partition int, offset long")
 RECORDS = {table.name: table for table in (EVENTS, ITEMS, USERS)}
 
 

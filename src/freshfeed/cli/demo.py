@@ -13,6 +13,7 @@ from freshfeed.cli.file_options import reads_files
 from freshfeed.cli.importing import print_summary, staging
 from freshfeed.cli.shell import alone, printable, say, spark_for, step
 from freshfeed.config import Lake, Redis, Settings
+from freshfeed.config.serving import Kafka
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import EVENTS, ITEMS
 from freshfeed.ingest.options import FileOptions
@@ -28,15 +29,16 @@ def demo(
     events: Annotated[Path | None, typer.Option(help="Your log. Default: a generated one.")] = None,
     items: Annotated[Path | None, typer.Option(help="Your catalogue.")] = None,
 ) -> None:
-    """Import a log, run the nightly jobs and show recommendations, apart from your own lake and Redis."""
+    """Import a log, run the nightly jobs and show recommendations, apart from your own lake, Redis and Kafka."""
     from freshfeed.synthetic import write_demo_files
 
     if items and not events:
         raise FreshfeedError("--items needs --events.")
     base = context.obj.settings
-    settings = base.model_copy(update={"home": base.home / "demo", "lake": Lake(), "redis": Redis(), "inputs": {}})
+    private = {"lake": Lake(), "redis": Redis(), "kafka": Kafka(), "inputs": {}}
+    settings = base.model_copy(update={"home": base.home / "demo", **private})
     with alone(base, "demo", wait=False):
-        _start_afresh(settings.home)
+        _start_afresh(settings)
         if not events:
             say("The log is generated: each user has two favourite topics, which the lists should find.")
             events, items = write_demo_files(settings.home, datetime.now(UTC))
@@ -47,9 +49,13 @@ def demo(
     print(f"\nAsk for more with: freshfeed --home '{settings.home}' recommend USER")
 
 
-def _start_afresh(home: Path) -> None:
+def _start_afresh(settings: Settings) -> None:
+    from freshfeed.services.kafka_server import PrivateKafka
+
+    home = settings.home
     if (home / MARKER).exists():
         PrivateRedis(home).stop()
+        PrivateKafka(settings).stop()
         shutil.rmtree(home)
     if home.exists():
         raise FreshfeedError(f"{home} exists, and no demo made it. Choose another --home.")

@@ -3,19 +3,21 @@
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Annotated
 
 import redis
 import typer
 
 from freshfeed.cli.shell import AsJson, print_json, print_table, spark_for, step
-from freshfeed.config import Settings
+from freshfeed.config import Jars, Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import KINDS
 from freshfeed.services.redis_server import PrivateRedis, find_redis_server, open_store
 
 
 def doctor(context: typer.Context, as_json: AsJson = False) -> None:
-    """Check Java, the jars, Redis, the lake and each input, and say how to mend what is wrong."""
+    """Check Java, the jars, Redis, Kafka, the lake and each input, and say how to mend what is wrong."""
     settings = context.obj.settings
     results = {name: _attempt(partial(check, settings)) for name, check in _CHECKS.items()}
     if results["java"][0] and results["jars"][0]:
@@ -30,18 +32,26 @@ def doctor(context: typer.Context, as_json: AsJson = False) -> None:
     raise typer.Exit(0 if all(ok for ok, _ in results.values()) else 1)
 
 
-def jars(context: typer.Context) -> None:
-    """Fetch the Delta jars if need be, and print their paths for `spark-submit --jars`."""
-    from freshfeed.services.jars import ensure_jars
+def jars(
+    context: typer.Context,
+    broker: Annotated[bool, typer.Option("--broker", help="Those of the private Kafka broker instead.")] = False,
+) -> None:
+    """Fetch Spark's Delta and Kafka jars if need be, and print their paths for `spark-submit --jars`."""
+    from freshfeed.services.jars import ensure_broker_jars, ensure_jars
 
     with step("fetching jars"):
-        paths = ensure_jars(context.obj.settings.jars)
+        paths = (ensure_broker_jars if broker else ensure_jars)(context.obj.settings.jars)
     print(",".join(map(str, paths)))
 
 
 def down(context: typer.Context) -> None:
     """Stop all that this home started. Its data stays, and the next command starts it again."""
-    print("Stopped the private Redis." if PrivateRedis(context.obj.settings.home).stop() else "Nothing was running.")
+    from freshfeed.services.kafka_server import PrivateKafka
+
+    settings = context.obj.settings
+    stopped = {"Redis": PrivateRedis(settings.home).stop(), "Kafka": PrivateKafka(settings).stop()}
+    names = " and ".join(name for name, was_running in stopped.items() if was_running)
+    print(f"Stopped the private {names}." if names else "Nothing was running.")
 
 
 def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
@@ -70,12 +80,16 @@ def _java(settings: Settings) -> str:
 
 
 def _jars(settings: Settings) -> str:
-    import zipfile
-
     from freshfeed.services.jars import ensure_jars
 
+    return _intact(ensure_jars, settings)
+
+
+def _intact(ensure: Callable[[Jars], list[Path]], settings: Settings) -> str:
+    import zipfile
+
     with step("fetching jars"):
-        paths = ensure_jars(settings.jars)
+        paths = ensure(settings.jars)
     if damaged := [str(path) for path in paths if not zipfile.is_zipfile(path)]:
         raise FreshfeedError(f"Damaged: {', '.join(damaged)}. Delete what is damaged, and it is fetched again.")
     return f"{len(paths)} in {paths[0].parent}"
@@ -93,6 +107,18 @@ def _redis(settings: Settings) -> str:
     if policy.startswith("allkeys"):
         raise FreshfeedError(f"The policy {policy} can evict part of a version. Set maxmemory-policy to noeviction.")
     return f"version {live.version} is live" if live else "answers; nothing is published yet"
+
+
+def _kafka(settings: Settings) -> str:
+    from freshfeed.eventlog import TIMEOUT_SECONDS
+    from freshfeed.services.jars import ensure_broker_jars
+    from freshfeed.services.kafka_server import PrivateKafka, open_log
+
+    log = open_log(settings) if settings.kafka.servers else PrivateKafka(settings).running()
+    if not log:
+        return f"a private broker starts when a command needs it; its jars: {_intact(ensure_broker_jars, settings)}"
+    log.ensure_topics(TIMEOUT_SECONDS)
+    return f"{log.client['bootstrap.servers']} has the topics {log.prefix}*"
 
 
 def _lake(settings: Settings) -> str:
@@ -113,4 +139,4 @@ def _input(settings: Settings, name: str) -> str:
         return "gives " + ", ".join(read_input(spark, name, config, KINDS[config.kind], settings.feedback.weights)[1])
 
 
-_CHECKS = {"home": _home, "java": _java, "jars": _jars, "redis": _redis}
+_CHECKS = {"home": _home, "java": _java, "jars": _jars, "redis": _redis, "kafka": _kafka}

@@ -1,0 +1,34 @@
+"""How far the topics are archived. The lake holds this beside the data, so the two are lost or restored together."""
+
+from collections.abc import Mapping
+
+from pyspark.sql import functions as F
+
+from freshfeed.eventlog import Position, Topic
+from freshfeed.lake import ARCHIVED, Lake
+
+
+def archived(lake: Lake) -> dict[Topic, Position]:
+    """Per topic, the offsets below which every message is in Delta."""
+    return {Topic(topic): Position(*position) for topic, position in lake.stamp(ARCHIVED).items()}
+
+
+def archived_changes(lake: Lake) -> tuple[str, int]:
+    """The id of the topic `changes`, and the offset below which it is in Delta; ("", 0) before the first archive.
+
+    Ask before reading the tables: they then hold at least this much.
+    """
+    position = archived(lake).get(Topic.CHANGES)
+    return (position.topic_id, position.offsets[0]) if position else ("", 0)
+
+
+def record_archived(lake: Lake, positions: Mapping[Topic, Position]) -> None:
+    """Call only after the data has been committed."""
+    entries = [
+        F.struct(*map(F.lit, (topic.value, position.topic_id, partition, offset)))
+        for topic, position in positions.items()
+        for partition, offset in enumerate(position.offsets)
+    ]
+    rows = lake.spark.range(1, numPartitions=1).select(F.inline(F.array(*entries)))
+    stamp = {topic.value: position for topic, position in positions.items()}
+    lake.replace(ARCHIVED, rows.toDF("topic", "topic_id", "partition", "offset"), stamp)

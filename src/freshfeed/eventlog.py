@@ -1,0 +1,201 @@
+"""The Kafka topics, each declared once, and the administration of them."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeVar
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+
+from freshfeed.errors import FreshfeedError
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 10  # for which a command waits on Kafka
+# An acknowledged record must not expire before it is archived, whatever the cluster's defaults.
+_TOPIC_CONFIG = {
+    "cleanup.policy": "delete",
+    "retention.ms": "-1",
+    "retention.bytes": "-1",
+    "message.timestamp.type": "LogAppendTime",
+}
+# What a broker answers for a moment after it has started, or has created a topic.
+_PASSING = {
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.TOPIC_ALREADY_EXISTS,
+    KafkaError._TRANSPORT,
+}
+_TURN = {
+    "group.protocol": "classic",
+    "enable.auto.commit": "false",
+    "heartbeat.interval.ms": "500",
+    "session.timeout.ms": "10000",
+    "max.poll.interval.ms": "86400000",
+}
+
+
+class Topic(StrEnum):
+    EVENTS = "events"  # keyed by user id
+    USERS = "users"  # keyed by user id
+    CHANGES = "changes"  # keyed by b"items", b"events" or b"edits"; one partition, so one offset says what was seen
+    SERVED = "served"
+    REJECTS = "rejects"
+
+
+class Position(NamedTuple):
+    """An offset in each partition of a topic. It means nothing in a topic with another id."""
+
+    topic_id: str
+    offsets: list[int]
+
+
+@dataclass(frozen=True)
+class Log:
+    """The topics under one prefix. `client` holds librdkafka's properties, credentials included."""
+
+    client: dict[str, str] = field(repr=False)
+    prefix: str
+    partitions: int
+    private: bool = False
+
+    def name(self, topic: Topic) -> str:
+        return self.prefix + topic.value
+
+    def ensure_topics(self, timeout: float) -> None:
+        """Create the topics that are missing. Several processes may do so at once."""
+
+        def create(admin: AdminClient, seconds: float) -> int:
+            present = admin.list_topics(timeout=seconds).topics
+            if missing := [self._declare(topic) for topic in Topic if self.name(topic) not in present]:
+                _results(admin.create_topics(missing, request_timeout=seconds, operation_timeout=seconds))
+            return len(self._describe(admin, list(Topic), seconds)[Topic.CHANGES].partitions)
+
+        if (count := self._ask(create, timeout)) != 1:
+            raise FreshfeedError(
+                f"The topic {self.name(Topic.CHANGES)} has {count} partitions, and needs exactly one to keep its "
+                "order. Delete it, or choose another kafka.prefix."
+            )
+
+    def topic_id(self, topic: Topic, timeout: float) -> str:
+        """Tells a topic from one that was deleted and made anew under the same name."""
+        return self._ask(lambda admin, seconds: _id(self._describe(admin, [topic], seconds)[topic]), timeout)
+
+    def starts(self, timeout: float) -> dict[Topic, Position]:
+        """The first offsets that were not deleted."""
+        return self._positions(OffsetSpec.earliest(), timeout)  # type: ignore[no-untyped-call]
+
+    def ends(self, timeout: float) -> dict[Topic, Position]:
+        """The offsets that the next records will get."""
+        return self._positions(OffsetSpec.latest(), timeout)  # type: ignore[no-untyped-call]
+
+    def delete_before(self, limits: Mapping[Topic, Position], unix_time: float, timeout: float) -> None:
+        """Delete the records that are both below these positions and older than this time."""
+        recent = self._positions(OffsetSpec.for_timestamp(max(0, int(unix_time * 1000))), timeout)
+        cuts = [
+            TopicPartition(self.name(topic), partition, limit if first_recent < 0 else min(limit, first_recent))
+            for topic, position in limits.items()
+            if position.topic_id == recent[topic].topic_id
+            for partition, (limit, first_recent) in enumerate(
+                zip(position.offsets, recent[topic].offsets, strict=False)
+            )
+        ]
+        if cuts:
+            self._ask(lambda admin, seconds: _results(admin.delete_records(cuts, request_timeout=seconds)), timeout)
+
+    def check(self, timeout: float) -> None:
+        """Raises unless a broker answers."""
+        self._ask(lambda admin, seconds: admin.list_topics(timeout=seconds), timeout)
+
+    @contextmanager
+    def turn(self, task: str, timeout: float) -> Iterator[None]:
+        """A lock across machines, which a dead holder loses in seconds. Waits for as long as Kafka answers.
+
+        A consumer group gives the one partition of `changes` to one member, and cannot move it until that one polls.
+        """
+        self.ensure_topics(timeout)
+        with closing(Consumer({**self.client, **_TURN, "group.id": self.prefix + task})) as member:
+            member.subscribe([self.name(Topic.CHANGES)], on_revoke=lambda *_: None)
+            checked = time.monotonic()
+            while not member.assignment():
+                message = member.poll(0.02)
+                if message is not None and (error := message.error()):
+                    raise self._failure(error)
+                if time.monotonic() > checked + timeout:
+                    self.check(timeout)
+                    checked = time.monotonic()
+            yield
+
+    def _declare(self, topic: Topic) -> NewTopic:
+        # A lone broker has no replica to fall back on, so it syncs each write. Served pages are not worth that.
+        synced = {"flush.messages": "1"} if self.private and topic != Topic.SERVED else {}
+        partitions = self.partitions if topic in (Topic.EVENTS, Topic.SERVED) else 1
+        return NewTopic(self.name(topic), partitions, config=_TOPIC_CONFIG | synced)
+
+    def _describe(self, admin: AdminClient, topics: list[Topic], seconds: float) -> dict[Topic, Any]:
+        names = TopicCollection([self.name(topic) for topic in topics])
+        found = _results(admin.describe_topics(names, request_timeout=seconds))
+        return {topic: found[self.name(topic)] for topic in topics}
+
+    def _positions(self, spec: OffsetSpec, timeout: float) -> dict[Topic, Position]:
+        def look_up(admin: AdminClient, seconds: float) -> dict[Topic, Position]:
+            topics = self._describe(admin, list(Topic), seconds)
+            parts = {
+                topic: [TopicPartition(found.name, number) for number in range(len(found.partitions))]
+                for topic, found in topics.items()
+            }
+            wanted = {part: spec for each in parts.values() for part in each}
+            offsets = _results(admin.list_offsets(wanted, request_timeout=seconds))
+            return {
+                topic: Position(_id(found), [offsets[part].offset for part in parts[topic]])
+                for topic, found in topics.items()
+            }
+
+        return self._ask(look_up, timeout)
+
+    def _ask(self, request: Callable[[AdminClient, float], T], timeout: float) -> T:
+        """Run a request, which is told the seconds that are left, until it fails for good or they are over."""
+        deadline = time.monotonic() + timeout
+        heard: list[KafkaError] = []
+        admin = self._admin(heard.append)
+        while True:
+            try:
+                return request(admin, max(deadline - time.monotonic(), 0.1))
+            except KafkaException as exception:
+                error = exception.args[0]
+            if error.code() not in _PASSING or time.monotonic() >= deadline:
+                admin.poll(0)  # a request only times out; why the connection failed comes this way
+                causes = [each for each in heard if each.code() != KafkaError._ALL_BROKERS_DOWN]
+                raise self._failure(causes[-1] if causes and error.code() < 0 else error)
+            time.sleep(0.05)
+
+    def _admin(self, on_error: Callable[[KafkaError], None]) -> AdminClient:
+        try:
+            properties: dict[str, Any] = {**self.client, "error_cb": on_error}
+            return AdminClient(properties)
+        except KafkaException as error:  # its text may quote a value, which may be a secret
+            named = [name for name in self.client if name in error.args[0].str()]
+            raise FreshfeedError(
+                f"Kafka's client refuses {', '.join(named) or 'the properties'} in kafka.client. "
+                "See librdkafka's configuration reference."
+            ) from None
+
+    def _failure(self, error: KafkaError) -> FreshfeedError:
+        cause = re.sub(r"^\S+: | \(after \d+ms.*", "", error.str()).rstrip(".")
+        advice = "Run `freshfeed doctor`." if self.private else "Check kafka.servers and kafka.client."
+        return FreshfeedError(f"Cannot use Kafka at {self.client['bootstrap.servers']}: {cause}. {advice}")
+
+
+def _id(description: Any) -> str:
+    """In URL-safe base64, as Kafka's own tools show it."""
+    return str(description.topic_id).replace("+", "-").replace("/", "_")
+
+
+def _results(futures: Mapping[T, "Future[Any]"]) -> dict[T, Any]:
+    return {key: future.result() for key, future in futures.items()}
