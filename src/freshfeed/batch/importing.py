@@ -62,8 +62,14 @@ def read_staged(spark: SparkSession, staged: Staged) -> DataFrame:
     return union_all(spark.read.parquet(f"file:{file}") for file in staged.files)
 
 
-def _good(rows: DataFrame) -> DataFrame:
+def accepted(rows: DataFrame) -> DataFrame:
     return rows.where(F.col("reason").isNull()).drop("given", "reason", "record")
+
+
+def rejected(rows: DataFrame, kind: Kind) -> DataFrame:
+    """The bad rows, as the quarantine holds them."""
+    bad = rows.where(F.col("reason").isNotNull())
+    return QUARANTINE.conform(bad.withColumns({"kind": F.lit(kind.name), "source": F.col("_source")}))
 
 
 class Importer:
@@ -76,9 +82,9 @@ class Importer:
         self.lake = Lake(spark, settings)
 
     def files(self, staged: Staged, kind: Kind) -> Summary:
-        rows, summary = self._check(read_staged(self.spark, staged), kind, staged.mapping)
+        rows, summary = self.check(read_staged(self.spark, staged), kind, staged.mapping)
         summary.require_a_good_row()
-        self._store(rows, kind, summary)
+        self._keep(rows, kind, summary)
         return summary
 
     def input(
@@ -96,50 +102,52 @@ class Importer:
         total = Summary(mapping)
         for label, part in parts.items():
             say(f"Reading {label}")
-            rows, summary = self._check(part, kind, mapping)
-            self._store(rows, kind, summary)
+            rows, summary = self.check(part, kind, mapping)
+            self._keep(rows, kind, summary)
             total.add(summary)
         return total
 
     def valid_rows(self, raw: DataFrame, kind: Kind, mapping: dict[str, str], say: Callable[[str], None]) -> DataFrame:
         """The rows that an import would accept, without storing them."""
-        rows, summary = self._check(raw, kind, mapping)
+        rows, summary = self.check(raw, kind, mapping)
         summary.require_a_good_row()
         for reason, count in summary.reasons.items():
             say(f"Left out {count:,} rows: {reason}, as in {summary.examples[reason]}")
-        return expand_flags(_good(rows))
+        return expand_flags(accepted(rows))
 
-    def _check(self, raw: DataFrame, kind: Kind, mapping: dict[str, str]) -> tuple[DataFrame, Summary]:
+    def check(self, raw: DataFrame, kind: Kind, mapping: dict[str, str]) -> tuple[DataFrame, Summary]:
         """The validated rows, good and bad, and their summary."""
         rows = validate(raw, kind, self.settings.feedback.weights, datetime.now(UTC))
         if self.sample is not None and kind is not ITEMS:
             rows = sample_users(rows, self.sample)
-        seconds = (
-            F.when(F.col("reason").isNull(), F.unix_seconds("time")) if kind is EVENTS else F.lit(None).cast("long")
-        )
-        count, rejected, *span = rows.agg(F.count("*"), F.count("reason"), F.min(seconds), F.max(seconds)).collect()[0]
-        summary = Summary(mapping, count, rejected)
+        time = F.unix_seconds("time") if "time" in kind.forms else F.lit(None).cast("long")
+        seconds = F.when(F.col("reason").isNull(), time)
+        count, bad, *span = rows.agg(F.count("*"), F.count("reason"), F.min(seconds), F.max(seconds)).collect()[0]
+        summary = Summary(mapping, count, bad)
         if span[0] is not None:
             summary.first_time, summary.last_time = (datetime.fromtimestamp(each, UTC) for each in span)
-        if rejected:
+        if bad:
             example = F.min(F.substring("record", 1, EXAMPLE_LENGTH))
             reasons = rows.where(F.col("reason").isNotNull()).groupBy("reason").agg(F.count("*").alias("rows"), example)
             for reason, count, record in reasons.sort(F.desc("rows"), "reason").limit(REASONS_SHOWN).collect():
                 summary.reasons[reason], summary.examples[reason] = count, record
         return rows, summary
 
-    def _store(self, rows: DataFrame, kind: Kind, summary: Summary) -> None:
+    def store(self, good: DataFrame, kind: Kind, summary: Summary) -> int:
+        """Store accepted rows in one commit. Returns what `Summary.stored` counts."""
+        return self._store_events(good, summary) if kind is EVENTS else self._merge(good, kind)
+
+    def quarantine(self, bad: DataFrame) -> None:
+        self.lake.append(QUARANTINE, bad.exceptAll(self.lake.read(QUARANTINE)))
+
+    def _keep(self, rows: DataFrame, kind: Kind, summary: Summary) -> None:
         """Two commits, each of what is still missing, so an import that died between them is simply run again."""
         if self.dry_run:
             return
         if summary.rejected:
-            bad = rows.where(F.col("reason").isNotNull())
-            bad = QUARANTINE.conform(bad.withColumns({"kind": F.lit(kind.name), "source": F.col("_source")}))
-            self.lake.append(QUARANTINE, bad.exceptAll(self.lake.read(QUARANTINE)))
+            self.quarantine(rejected(rows, kind))
         if summary.rejected < summary.rows:
-            summary.stored = (
-                self._store_events(_good(rows), summary) if kind is EVENTS else self._merge(_good(rows), kind)
-            )
+            summary.stored = self.store(accepted(rows), kind, summary)
 
     def _store_events(self, rows: DataFrame, summary: Summary) -> int:
         assert summary.first_time

@@ -1,15 +1,18 @@
-"""What the spark-submit launchers in jobs/ share."""
+"""What the spark-submit launchers in jobs/ and streaming/ share."""
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
 
 import redis
 from pyspark.sql import SparkSession
 
+from freshfeed.batch.archive import Archive
 from freshfeed.batch.nightly import run_nightly
 from freshfeed.batch.session import DELTA
-from freshfeed.config import load_settings
+from freshfeed.config import Settings, load_settings
 from freshfeed.errors import FreshfeedError
 
 # The JVM interprets a longer generated method, such as validation's, at a fifth of the speed.
@@ -17,19 +20,38 @@ _CONF = {"spark.sql.codegen.hugeMethodLimit": "8000"}
 
 
 def launch(*steps: str) -> None:
-    parser = argparse.ArgumentParser(description=f"Freshfeed's nightly {', '.join(steps)}.")
+    parser = _parser(f"Freshfeed's nightly {', '.join(steps)}.")
     parser.add_argument("--date", type=date.fromisoformat, help="the day to build; default: the last of real traffic")
-    parser.add_argument("--config", help="a YAML file of settings")
-    parser.add_argument("--home", help="the folder for all that is not configured to be elsewhere")
     parser.add_argument("--force", action="store_true", help="run even for an old or empty day")
     given = parser.parse_args()
+    with _session(" ".join(steps), given) as (spark, settings):
+        run_nightly(spark, settings, given.date, steps, given.force)
+
+
+def launch_archive() -> None:
+    parser = _parser("Archive Freshfeed's Kafka topics into Delta.")
+    parser.add_argument("--drain", action="store_true", help="archive what is there, and exit")
+    given = parser.parse_args()
+    with _session("archive", given) as (spark, settings):
+        archive = Archive(spark, settings)
+        if given.drain:
+            archive.drain()
+        else:
+            archive.follow()
+
+
+def _parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--config", help="a YAML file of settings")
+    parser.add_argument("--home", help="the folder for all that is not configured to be elsewhere")
+    return parser
+
+
+@contextmanager
+def _session(name: str, given: argparse.Namespace) -> Iterator[tuple[SparkSession, Settings]]:
     try:
         settings = load_settings(given.config, given.home)
-        spark = (
-            SparkSession.builder.appName(f"freshfeed {' '.join(steps)}")
-            .config(map={**DELTA, **_CONF, **settings.spark.conf})
-            .getOrCreate()
-        )
-        run_nightly(spark, settings, given.date, steps, given.force)
+        builder = SparkSession.builder.appName(f"freshfeed {name}")
+        yield builder.config(map={**DELTA, **_CONF, **settings.spark.conf}).getOrCreate(), settings
     except (FreshfeedError, redis.RedisError) as error:
         sys.exit(f"Error: {error}")

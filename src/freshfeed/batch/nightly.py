@@ -7,30 +7,34 @@ from datetime import date, timedelta
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
+from freshfeed.batch.archive import catch_up, trim
+from freshfeed.batch.archived import archived
 from freshfeed.batch.importing import Importer
 from freshfeed.batch.night import Night, events_per_day, last_real_day
 from freshfeed.batch.profile_sums import update_profile_sums
 from freshfeed.batch.publish import publish
+from freshfeed.batch.turns import turn
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.lake import EVENTS, FEEDBACK, ITEM_STATS, LISTS, POPULAR
+from freshfeed.lake import EVENTS, FEEDBACK, ITEM_STATS, LISTS, POPULAR, Lake
 from freshfeed.lists import item_lists, item_stats, popular_lists
 from freshfeed.profiles import groups, implicit_feedback, merge_aliases
 from freshfeed.profiles.feedback import weighed
+from freshfeed.services.kafka_server import has_log
 
 Say = Callable[[str], None]
 Step = Callable[[str], AbstractContextManager[object]]
 
 
 def import_inputs(spark: SparkSession, settings: Settings, day: date | None = None, say: Say = print) -> None:
-    """Read each configured input from shortly before where the log ends, so that a missed night leaves no gap."""
-    if not settings.record_inputs:
-        return
+    """Catch the archive up, then read each input from shortly before where the log ended, to leave no gap."""
     importer = Importer(spark, settings)
-    counts = events_per_day(importer.lake.read(EVENTS))
+    counts = events_per_day(importer.lake.read(EVENTS)) if settings.record_inputs else {}
+    catch_up(spark, settings, say)
     for name, config in settings.record_inputs.items():
         first = min(last_real_day(counts), day or date.max) - timedelta(days=config.lookback_days) if counts else None
-        summary = importer.input(name, first, day, say)
+        with turn(settings):
+            summary = importer.input(name, first, day, say)
         say(f"{name}: {summary.rows:,} rows read, {summary.stored:,} stored, {summary.rejected:,} in quarantine")
 
 
@@ -89,6 +93,8 @@ def run_nightly(
     if not (jobs := [name for name in JOBS if name in steps]):
         return {}
     with step("reading the log"):
+        # Asked first, so that the publish holds all of it.
+        covered = archived(Lake(spark, settings)) if "publish" in jobs and has_log(settings) else {}
         night = Night(spark, settings, day)
     later = f" ({night.later_events:,} later events are left out)" if night.later_events else ""
     say(f"Day {night.day}: {sum(night.counts.values()):,} events{later}")
@@ -98,6 +104,10 @@ def run_nightly(
             with step(name):
                 report[name] = JOBS[name](night)
                 say(f"{name}: {report[name]}")
+        try:
+            trim(settings, covered)
+        except FreshfeedError as error:  # the night's work is done, and the next one trims
+            say(f"Old records were not deleted from the topics. {error}")
     return report
 
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,10 +13,12 @@ from freshfeed.cli.file_options import reads_files
 from freshfeed.cli.shell import AsJson, alone, print_json, print_table, printable, say, spark_for, step
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.events import KINDS, Kind
+from freshfeed.events import EVENTS, KINDS, Kind
 from freshfeed.ingest.options import FileOptions
 
 if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
     from freshfeed.batch.importing import Summary
     from freshfeed.ingest.files import Staged
 
@@ -55,7 +57,7 @@ def import_records(
         from freshfeed.batch.importing import Importer
 
         importer = Importer(spark, settings, sample_users, dry_run)
-        with step("checking and storing"), nullcontext() if dry_run else alone(settings, "import", wait=True):
+        with step("checking and storing"), nullcontext() if dry_run else _in_turn(spark, settings, kind):
             if staged:
                 summary = importer.files(staged, kind)
             else:
@@ -67,6 +69,24 @@ def import_records(
         print_json(vars(summary))
     else:
         print_summary(summary, kind, dry_run)
+
+
+@contextmanager
+def _in_turn(spark: "SparkSession", settings: Settings, kind: Kind) -> Iterator[None]:
+    """An undated item or user counts as the latest write, so the API's earlier ones are archived first."""
+    from freshfeed.batch.archive import catch_up
+    from freshfeed.batch.turns import turn
+
+    with alone(settings, "import", wait=True), ExitStack() as stack:
+        if kind is not EVENTS:
+            catch_up(spark, settings, say)
+        try:
+            stack.enter_context(turn(settings))
+        except FreshfeedError as error:
+            if kind is not EVENTS:
+                raise
+            say(f"Going on without Kafka, which events do not need. {error}")
+        yield
 
 
 @contextmanager

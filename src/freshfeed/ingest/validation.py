@@ -162,20 +162,19 @@ def _broken_rules(kind: Kind, present: Collection[str], types: Collection[str], 
     def absent(name: str) -> Column:
         return F.col(name).isNull() if name in present else F.lit(True)
 
-    needed = (
-        [kind.key, "type", "time"] if kind is EVENTS else [name for name in (kind.key, "item_id") if name in kind.forms]
-    )
-    rules = [F.when(absent(name), f"no {name}") for name in needed]
+    needed = [kind.key, "type", "time"] if kind is EVENTS else [kind.key, "item_id", "time"]
+    rules = [F.when(absent(name), f"no {name}") for name in needed if name in kind.forms]
     # A time far ahead would count as fresh, or pin an item's fields, for years.
     latest = int((now + CLOCK_SLACK).timestamp())
     stamps = [name for name in ("time", "updated_at") if name in present]
     rules += [F.when(F.unix_seconds(F.col(name)) > latest, f"{name} is in the future") for name in stamps]
+    if "time" in present:
+        rules.append(F.when(F.unix_seconds(F.col("time")) < 0, "time is before 1970"))
     if kind is EVENTS:
         sort = F.col("type")
         stands_alone = reduce(or_, [(sort == name) & ~absent(field) for name, field in _WITHOUT_ITEM.items()])
         unknown = F.format_string("the type '%s' is not in feedback.weights", F.substring(sort, 1, 40))
         rules += [
-            F.when(F.unix_seconds(F.col("time")) < 0, "time is before 1970"),
             F.when(~sort.isin(*types), unknown),
             F.when(absent("item_id") & ~stands_alone, "no item_id"),
             F.when((sort == "rating") & absent("value"), "a rating with no value"),

@@ -1,4 +1,4 @@
-"""The jars of Spark and the broker: fetched once with the Ivy that pyspark ships, into a folder that all homes share."""
+"""Spark's and the broker's jars: fetched once with pyspark's Ivy, into a folder that all homes share."""
 
 import os
 import re

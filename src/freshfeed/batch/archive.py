@@ -1,0 +1,164 @@
+"""The Structured Streaming query that archives the topics into Delta, exactly once.
+
+Its progress is kept in the lake, with each topic's id, and every run starts from there with a checkpoint of its own.
+So no checkpoint can be lost, be shared by two runs, or point into a topic that was made anew.
+"""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any, NoReturn
+
+import redis
+from pyspark.errors import StreamingQueryException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from freshfeed.batch.archive_batch import write_batch
+from freshfeed.batch.archived import archived, record_archived
+from freshfeed.batch.importing import Importer
+from freshfeed.batch.turns import turn
+from freshfeed.config import Settings
+from freshfeed.errors import FreshfeedError
+from freshfeed.eventlog import TIMEOUT_SECONDS, Position, Topic
+from freshfeed.ingest.messages import label
+from freshfeed.lake import DAY_SECONDS, Lake
+from freshfeed.services.kafka_java import java_properties
+from freshfeed.services.kafka_server import has_log, open_log
+
+WATCH_SECONDS = 5
+Say = Callable[[str], None]
+
+
+def catch_up(spark: SparkSession, settings: Settings, say: Say = print) -> None:
+    """Archive all that the topics hold now. Without a Kafka, this does nothing and starts nothing."""
+    if has_log(settings):
+        Archive(spark, settings, say).drain()
+
+
+def trim(settings: Settings, limits: dict[Topic, Position]) -> None:
+    """Delete the records below these positions that are older than `kafka.keep_days`."""
+    if limits:
+        cutoff = time.time() - settings.kafka.keep_days * DAY_SECONDS
+        open_log(settings).delete_before(limits, cutoff, TIMEOUT_SECONDS)
+
+
+class Archive:
+    def __init__(self, spark: SparkSession, settings: Settings, say: Say = print) -> None:
+        self._settings, self._say = settings, say
+        self._lake = Lake(spark, settings)
+        self._log = open_log(settings)
+        self._log.ensure_topics(TIMEOUT_SECONDS)
+        self._done: dict[Topic, Position] = {}
+        self._failure: Exception | None = None
+
+    def drain(self) -> None:
+        """Archive what is there, and return."""
+        self._resume()
+        if self._done != self._log.ends(TIMEOUT_SECONDS):
+            self._run(availableNow=True)
+
+    def follow(self) -> NoReturn:
+        """Archive a batch every `kafka.archive_seconds`, through outages of Kafka and Redis."""
+        while True:
+            try:
+                self._log.ensure_topics(TIMEOUT_SECONDS)
+                self._resume()
+                self._run(processingTime=f"{round(self._settings.kafka.archive_seconds * 1000)} milliseconds")
+            except (FreshfeedError, redis.RedisError) as error:
+                self._say(f"The archive starts again in {WATCH_SECONDS} s. {error}")
+                time.sleep(WATCH_SECONDS)
+
+    def _resume(self) -> None:
+        """Find where to start: at the lake's positions, where they still point into the topics."""
+        with turn(self._settings):
+            recorded = archived(self._lake)
+            starts, ends = self._log.starts(TIMEOUT_SECONDS), self._log.ends(TIMEOUT_SECONDS)
+            valid = {topic: position for topic, position in recorded.items() if _within(position, ends[topic])}
+            self._done = {topic: _later(start, valid.get(topic, start)) for topic, start in starts.items()}
+            for topic, position in valid.items():
+                if lost := sum(self._done[topic].offsets) - sum(position.offsets):
+                    self._say(f"{lost:,} records of {self._log.name(topic)} were deleted before they were archived.")
+            if recorded and recorded != self._done:
+                record_archived(self._lake, self._done)
+
+    def _run(self, **trigger: Any) -> None:
+        self._failure = None
+        with tempfile.TemporaryDirectory(prefix="freshfeed-") as checkpoint:
+            writer = self._messages().writeStream.foreachBatch(self._on_batch).trigger(**trigger)
+            query = writer.option("checkpointLocation", f"file:{checkpoint}").start()
+            try:
+                while not query.awaitTermination(WATCH_SECONDS):
+                    self._check_topics()
+            except StreamingQueryException as error:
+                self._check_topics()
+                raise self._failure or error from None
+            finally:
+                query.stop()
+
+    def _messages(self) -> DataFrame:
+        names = {self._log.name(topic): topic for topic in Topic}
+        starts = {name: dict(enumerate(self._done[topic].offsets)) for name, topic in names.items()}
+        options = {
+            **{f"kafka.{name}": value for name, value in java_properties(self._log, self._settings.kafka).items()},
+            "subscribe": ",".join(names),
+            "startingOffsets": json.dumps(starts),
+            "maxOffsetsPerTrigger": str(self._settings.kafka.batch_size),
+            "failOnDataLoss": "false",  # `nightly` may archive and delete records that this query has yet to read
+        }
+        return label(self._lake.spark.readStream.format("kafka").options(**options).load(), names)
+
+    def _on_batch(self, batch: DataFrame, _: int) -> None:
+        # The query has a session of its own. With the default, 10,000 large messages would be cached as one block.
+        batch.sparkSession.conf.set("spark.sql.inMemoryColumnarStorage.batchSize", "500")
+        try:
+            with turn(self._settings):
+                self._write(batch)
+        except Exception as error:
+            self._failure = error  # Spark would hand back only its text
+            raise
+
+    def _write(self, batch: DataFrame) -> None:
+        # Another run may have got further. An old item write that is stored again could undo a later import.
+        recorded = archived(self._lake)
+        done = {topic: _later(position, recorded.get(topic, position)) for topic, position in self._done.items()}
+        fresh = _from(batch, done).persist()
+        try:
+            parts = fresh.groupBy("topic", "partition", "kind").agg(F.max("offset"), F.count("*")).collect()
+            self._check_topics()
+            if parts:
+                write_batch(Importer(batch.sparkSession, self._settings), fresh, {part.kind for part in parts})
+                for name, partition, _, last, _ in parts:
+                    position = done[Topic(name)]
+                    done[Topic(name)] = _later(position, position._replace(offsets=[0] * partition + [last + 1]))
+                record_archived(self._lake, done)
+                self._say(f"Archived {sum(part[-1] for part in parts):,} messages")
+            self._done = done
+        finally:
+            fresh.unpersist()
+
+    def _check_topics(self) -> None:
+        """Spark knows a topic by its name alone, and would carry on in a new one at the old offsets."""
+        done = self._done  # taken first, since a batch may move it past the ends that are asked for next
+        for topic, end in self._log.ends(TIMEOUT_SECONDS).items():
+            if not _within(done[topic], end):
+                raise FreshfeedError(f"The topic {self._log.name(topic)} was made anew while it was being archived.")
+
+
+def _within(position: Position, end: Position) -> bool:
+    """False for a topic that was made anew, or that lost its newest records."""
+    pairs = zip_longest(position.offsets, end.offsets, fillvalue=0)
+    return position.topic_id == end.topic_id and all(offset <= last for offset, last in pairs)
+
+
+def _later(position: Position, other: Position) -> Position:
+    if other.topic_id != position.topic_id:
+        return position
+    return position._replace(offsets=[max(pair) for pair in zip_longest(position.offsets, other.offsets, fillvalue=0)])
+
+
+def _from(batch: DataFrame, positions: dict[Topic, Position]) -> DataFrame:
+    firsts = F.create_map(*[F.lit(part) for topic, each in positions.items() for part in (topic.value, each.offsets)])
+    return batch.where(F.col("offset") >= F.coalesce(F.get(firsts[F.col("topic")], "partition"), F.lit(0)))
