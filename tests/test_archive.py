@@ -164,9 +164,9 @@ def test_a_running_query_shares_the_work_and_notices_a_new_topic(home, connect, 
             catch_up(home.spark, home.settings)
             assert column(home, EVENTS, "item_id") == list("ABCD")
             assert sizes == [2, 2]
-            admin = AdminClient(log.client)
+            admin, old_id = AdminClient(log.client), log.topic_id(Topic.EVENTS, 10)
             admin.delete_topics([log.name(Topic.EVENTS)])[log.name(Topic.EVENTS)].result()
-            log.ensure_topics(10)
+            wait_for(lambda: log.topic_id(Topic.EVENTS, 60) != old_id)  # the query makes it anew
             send(log, Topic.EVENTS, *[click("u", name) for name in "EFGHA"], key="u")
             wait_for(lambda: following.done() or sum(sizes) == 9)
         finally:

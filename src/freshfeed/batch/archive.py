@@ -103,6 +103,7 @@ class Archive:
         starts = {name: dict(enumerate(self._done[topic].offsets)) for name, topic in names.items()}
         options = {
             **{f"kafka.{name}": value for name, value in java_properties(self._log, self._settings.kafka).items()},
+            "groupIdPrefix": f"{self._log.prefix}spark",
             "subscribe": ",".join(names),
             "startingOffsets": json.dumps(starts),
             "maxOffsetsPerTrigger": str(self._settings.kafka.batch_size),
