@@ -1,12 +1,15 @@
 """The fields of events, items and users, with the column names under which they usually come."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import Enum, auto
 
 import xxhash
 
 MAX_ID_LENGTH = 512
 MAX_VALUE_LENGTH = 200_000
+RATING_SCALES = (1, 5, 10, 100)
+POSITIVE_SHARE_OF_SCALE = 0.7
 
 
 class Form(Enum):
@@ -40,6 +43,24 @@ SQL_TYPES = {
     Form.WEIGHTS: "map<string,double>",
     Form.VECTORS: "map<string,array<float>>",
 }
+
+
+CLOCK_SLACK = timedelta(days=1)
+EXPECTED = {
+    Form.ID: f"an id of at most {MAX_ID_LENGTH} characters",
+    Form.TIME: "a date or a Unix time",
+    Form.NUMBER: "a number",
+    Form.SECONDS: "a number of seconds",
+    Form.INTEGER: "a whole number",
+    Form.FLAG: "true or false",
+    Form.LABELS: "a list",
+    Form.IDS: "a list",
+    Form.MAP: "a JSON object",
+    Form.WEIGHTS: "a list of names, or a JSON object of weights",
+    Form.VECTORS: "a JSON object of lists of numbers",
+}
+# The events that need no item, and what each needs instead.
+WITHOUT_ITEM = {"search": "query", "follow": "author_id", "block": "author_id"}
 
 
 @dataclass(frozen=True)

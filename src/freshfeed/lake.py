@@ -10,11 +10,10 @@ from pyspark.sql import DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
-from freshfeed import events
+from freshfeed import events, lake_format
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.lake_format import FORMAT, FORMAT_KEY, STAMP_KEY, check_format
 
-FORMAT_KEY, FORMAT = "freshfeed.format", 1
 DAY_SECONDS = 86_400
 # Rows are in no order, so minima and maxima would skip no file; they would only copy ids into the Delta log.
 _NO_STATISTICS = {"delta.dataSkippingNumIndexedCols": "0"}
@@ -43,11 +42,12 @@ _RANKED = "items array<string>, scores array<float>"
 _INTERESTS = "map<string,float>"
 
 EVENTS = Table("events", f"{events.EVENTS.schema}, key long, day date", partition="day")
-ITEMS = Table("items", f"{events.ITEMS.schema}, field_times map<string,timestamp>")
+ITEMS = Table(lake_format.ITEMS, f"{events.ITEMS.schema}, field_times map<string,timestamp>")
 USERS = Table("users", f"{events.USERS.schema}, field_times map<string,timestamp>")
 QUARANTINE = Table("quarantine", "kind string, source string, reason string, record string")
 FEEDBACK = Table(
-    "feedback", "user_id string, item_id string, strength float, time timestamp, impressions long, clicks long"
+    "feedback",
+    "user_id string, item_id string, strength float, time timestamp, impressions long, clicks long, acted boolean",
 )
 LISTS = Table("lists", f"list string, item_id string, {_RANKED}")
 ITEM_STATS = Table(
@@ -61,8 +61,16 @@ PROFILES = Table("profiles", f"user_id string, categories {_INTERESTS}, tags {_I
 RECOMMENDATIONS = Table(
     "recommendations", "user_id string, rank int, item_id string, score float, source string, because string"
 )
-PUBLISHED = Table("published", "version string, day date, tables map<string,long>")
-EDITS = Table("edits", "edit_id string, time timestamp, record string")
+POOL = Table(
+    lake_format.POOL,
+    "hash long, item_id string, title string, categories array<string>, tags array<string>, author_id string, "
+    "published_at timestamp, expires_at timestamp, duration_seconds double, hidden boolean, "
+    "attributes map<string,string>, field_times map<string,timestamp>, popularity double, priority double",
+)
+HOT_LISTS = Table(lake_format.HOT_LISTS, "list string, anchor long, items array<long>, scores array<float>")
+BLOCKS = Table(lake_format.BLOCKS, "user_id string, author_id string, time timestamp")
+PUBLISHED = Table(lake_format.PUBLISHED, "version string, day date, tables map<string,long>")
+EDITS = Table(lake_format.EDITS, "edit_id string, time timestamp, record string")
 SERVED = Table(
     "served",
     "request_id string, time timestamp, route string, user_id string, scene string, fallback boolean, "
@@ -70,7 +78,7 @@ SERVED = Table(
     "items array<struct<item_id:string,position:int,score:float,source:string,because:string,slot:string>>, day date",
     partition="day",
 )
-ARCHIVED = Table("archived", "topic string, topic_id string, partition int, offset long")
+ARCHIVED = Table(lake_format.ARCHIVED, "topic string, topic_id string, partition int, offset long")
 RECORDS = {table.name: table for table in (EVENTS, ITEMS, USERS)}
 
 
@@ -90,11 +98,7 @@ class Lake:
         if not DeltaTable.isDeltaTable(self.spark, self.path(table)):
             return False
         found = self.spark.read.format("delta").load(self.path(table)).schema.fields[0].metadata.get(FORMAT_KEY)
-        if found != FORMAT:
-            raise FreshfeedError(
-                f"The table {self.path(table)} has Freshfeed format {found}, and this release reads format {FORMAT}. "
-                "Upgrade Freshfeed, or give lake.url a folder of its own."
-            )
+        check_format(self.path(table), found)
         return True
 
     def read(self, table: Table, version: int | None = None) -> DataFrame:
@@ -113,7 +117,7 @@ class Lake:
 
     def stamp(self, table: Table) -> dict[str, Any]:
         """What `replace` recorded with the table's present rows."""
-        return dict(json.loads(self._properties(table).get("freshfeed.stamp", "{}")))
+        return dict(json.loads(self._properties(table).get(STAMP_KEY, "{}")))
 
     def append(self, table: Table, rows: DataFrame) -> int:
         """Returns the number of rows."""
@@ -144,7 +148,7 @@ class Lake:
         swept = float(self._properties(table).get("freshfeed.swept", now))
         due = now - swept > self._keep_days * DAY_SECONDS
         properties = _NO_STATISTICS | {
-            "freshfeed.stamp": json.dumps(stamp),
+            STAMP_KEY: json.dumps(stamp),
             "freshfeed.swept": str(now if due else swept),
             "delta.deletedFileRetentionDuration": f"interval {self._keep_days} days",
         }
@@ -162,9 +166,8 @@ class Lake:
         return DeltaTable.forPath(self.spark, self.path(table))
 
     def _properties(self, table: Table) -> dict[str, str]:
-        if not self.exists(table):
-            return {}
-        return {row.key: row.value for row in self.spark.sql(f"SHOW TBLPROPERTIES {self._sql_name(table)}").collect()}
+        # Not SHOW TBLPROPERTIES, which blanks any value that holds a word such as "url" or "token".
+        return dict(self._delta(table).detail().collect()[0].properties) if self.exists(table) else {}
 
 
 def _stored(table: Table, rows: DataFrame) -> DataFrame:

@@ -18,6 +18,7 @@ from freshfeed.errors import FreshfeedError
 FORMAT = 1
 # A shelf is spread over a fixed set of hashes, so a version is deleted without a SCAN.
 BUCKETS = 128
+MAX_FOLLOWS = 200  # authors per person, the latest
 SCORED_ITEM = np.dtype([("item", "<i8"), ("score", "<f4")])
 # A script, because a Redis that is out of memory refuses even deletions inside MULTI.
 _DISCARD = """
@@ -29,10 +30,16 @@ end"""
 
 class Shelf(StrEnum):
     LISTS = "lists"  # "<list>:<anchor>" -> SCORED_ITEM array, best first
-    HISTORIES = "histories"  # user id -> SCORED_ITEM array of strengths, strongest first
-    PEOPLE = "people"  # user id -> JSON: the profile, and the popular lists to fall back on
+    HISTORIES = "histories"  # user id -> SCORED_ITEM array of the strongest items, strongest first
+    PEOPLE = "people"  # user id -> JSON: the profile, follows, attributes, and popular lists to fall back on
     ALIASES = "aliases"  # device id -> user id
     ITEMS = "items"  # item hash in decimal -> JSON
+    OVERFLOWS = "overflows"  # user id -> a Bloom filter of the items that a long history has no room for
+
+
+def candidates_list(name: str) -> str:
+    """The list that holds an input of candidates, by user id. No configured list can have a dot."""
+    return f"candidates.{name}"
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Store:
         self.url, self.prefix = url, prefix
         self.client = connect(url)
         self._live = f"{prefix}live"
-        self._versions = f"{prefix}versions"
+        self.versions_key = f"{prefix}versions"
 
     def live(self) -> Manifest | None:
         if not (text := self.client.get(self._live)):
@@ -72,11 +79,18 @@ class Store:
             )
         return Manifest(**fields)
 
+    def holds(self, version: str) -> bool:
+        return self.client.zscore(self.versions_key, version) is not None
+
+    def address(self, version: str, shelf: Shelf, field: str) -> tuple[str, bytes]:
+        """The hash and the field that hold an entry."""
+        name = field.encode(errors="surrogateescape")
+        return self._key(version, shelf, zlib.crc32(name) % BUCKETS), name
+
     def get(self, version: str, shelf: Shelf, fields: Sequence[str]) -> list[bytes | None]:
         pipeline = self.client.pipeline(transaction=False)
         for field in fields:
-            name = field.encode(errors="surrogateescape")
-            pipeline.execute_command("HGET", self._key(version, shelf, zlib.crc32(name) % BUCKETS), name)
+            pipeline.execute_command("HGET", *self.address(version, shelf, field))
         return pipeline.execute()
 
     def put(self, version: str, shelf: Shelf, entries: Iterable[tuple[bytes, bytes]]) -> None:
@@ -98,7 +112,7 @@ class Store:
                 self.discard(other)
         # Redis frees their memory in the background, which takes a moment.
         patient = Retry(ExponentialBackoff(cap=1, base=0.02), retries=8, supported_errors=(redis.OutOfMemoryError,))
-        patient.call_with_retry(lambda: self.client.zadd(self._versions, {version: 0}), lambda _: None)
+        patient.call_with_retry(lambda: self.client.zadd(self.versions_key, {version: 0}), lambda _: None)
 
     def go_live(self, manifest: Manifest, keep: int) -> None:
         """Move the pointer, then drop all but the newest `keep` versions."""
@@ -108,21 +122,21 @@ class Store:
             if manifest.version not in registered:
                 raise FreshfeedError("Another publish began, or Redis was emptied, during this one. Run it again.")
             pipeline.multi()
-            pipeline.zadd(self._versions, {manifest.version: max(registered.values()) + 1})
+            pipeline.zadd(self.versions_key, {manifest.version: max(registered.values()) + 1})
             pipeline.set(self._live, json.dumps(asdict(manifest)))
 
-        self.client.transaction(move, self._versions)
+        self.client.transaction(move, self.versions_key)
         for old in [version for version, finished in self._registered().items() if finished][:-keep]:
             self.discard(old, finished=True)
 
     def discard(self, version: str, *, finished: bool = False) -> None:
         """Delete a version in one step. One that has gone live meanwhile stays, unless `finished` is set."""
         keys = [self._key(version, shelf, bucket) for shelf in Shelf for bucket in range(BUCKETS)]
-        self.client.eval(_DISCARD, 1 + len(keys), self._versions, *keys, version, int(finished))
+        self.client.eval(_DISCARD, 1 + len(keys), self.versions_key, *keys, version, int(finished))
 
     def _registered(self) -> dict[str, float]:
         """Each version with its place in the order of going live; 0 while it is being written."""
-        versions = cast(list[tuple[bytes, float]], self.client.zrange(self._versions, 0, -1, withscores=True))
+        versions = cast(list[tuple[bytes, float]], self.client.zrange(self.versions_key, 0, -1, withscores=True))
         return {version.decode(): place for version, place in versions}
 
     def _key(self, version: str, shelf: Shelf, bucket: int) -> str:

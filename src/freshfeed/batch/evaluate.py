@@ -11,12 +11,13 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from freshfeed.batch.candidates import ranked
 from freshfeed.batch.night import owners_of
 from freshfeed.config import Input, Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.evaluation import METRICS, user_metrics
 from freshfeed.events import RECOMMENDATIONS
-from freshfeed.frames import first_per, flat, utc_day
+from freshfeed.frames import flat, utc_day
 from freshfeed.ingest.tables import read_input
 from freshfeed.lake import EVENTS, ITEMS, PROFILES, USERS, Lake
 from freshfeed.lists import audience, barred_items, item_lists, item_stats, popular_lists, top_n
@@ -75,7 +76,7 @@ def evaluate(
     popular = popular_lists(stats, feedback, items, members, settings.popular, day)
     recommenders = {"feed": top_n(people, lists, popular, settings, k), "popular": _most_popular(stats, people, k)}
     if other is not None:
-        recommenders["other"] = _ranked(merge_aliases(other, owners))
+        recommenders["other"] = ranked(merge_aliases(other, owners))
     return {name: truth.score(rows, k) for name, rows in recommenders.items()}
 
 
@@ -142,15 +143,6 @@ def _most_popular(stats: DataFrame, people: DataFrame, k: int) -> DataFrame:
     unmet = F.array_except(F.slice("ranking", 1, k + F.size(met)), met)
     rows = people.crossJoin(ranking).select("user_id", F.posexplode(F.slice(unmet, 1, k)).alias("place", "item_id"))
     return rows.withColumn("rank", F.col("place") + 1)
-
-
-def _ranked(rows: DataFrame) -> DataFrame:
-    """Order another system's rows by `rank`, else by `score`, else as they stood in the file; an item counts once."""
-    given = {"rank": F.asc_nulls_last("given"), "score": F.desc("score"), "_order": F.col("_order")}
-    if not (order := [column for name, column in given.items() if name in rows.columns]):
-        raise FreshfeedError("The recommendations need a rank or a score column.")
-    once = first_per(rows.withColumnRenamed("rank", "given"), ["user_id", "item_id"], order)
-    return first_per(once, ["user_id"], [*order, F.col("item_id")], 2**31 - 1)
 
 
 def _metrics(batches: Iterator[pa.RecordBatch], k: int) -> Iterator[pa.RecordBatch]:

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime, timedelta
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from freshfeed.batch.serving_tables import write_pool
 from freshfeed.batch.shelves import refresh_items
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
@@ -148,6 +149,8 @@ class Importer:
             self.quarantine(rejected(rows, kind))
         if summary.rejected < summary.rows:
             summary.stored = self.store(accepted(rows), kind, summary)
+            if kind is ITEMS:
+                self._announce(accepted(rows))
 
     def _store_events(self, rows: DataFrame, summary: Summary) -> int:
         assert summary.first_time
@@ -160,10 +163,13 @@ class Importer:
 
     def _merge(self, rows: DataFrame, kind: Kind) -> int:
         table = RECORDS[kind.name]
-        written = self.lake.upsert(table, merge_fields(self.lake.read(table), rows, kind), kind.key)
-        if kind is ITEMS and self.lake.exists(PUBLISHED):  # a takedown cannot wait for the night
+        return self.lake.upsert(table, merge_fields(self.lake.read(table), rows, kind), kind.key)
+
+    def _announce(self, items: DataFrame) -> None:
+        """A takedown cannot wait for the night. Items that came through the API have been announced by it."""
+        if self.lake.exists(PUBLISHED):
             store = open_store(self.settings)
             if live := store.live():
-                refresh_items(self.lake, store, live.version, only=rows.select("item_id"))
+                refresh_items(self.lake, store, live.version, only=items.select("item_id"))
                 save(store, self.settings)
-        return written
+        write_pool(self.lake, self.settings.pool)

@@ -11,10 +11,16 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from freshfeed.batch import shelves
+from freshfeed.batch.archived import archived_changes
+from freshfeed.batch.candidates import candidate_lists
 from freshfeed.batch.night import Night
+from freshfeed.batch.serving_tables import write_blocks, write_hot_lists, write_pool
 from freshfeed.errors import FreshfeedError
+from freshfeed.frames import union_all
 from freshfeed.lake import (
+    EVENTS,
     FEEDBACK,
+    HOT_LISTS,
     ITEM_STATS,
     ITEMS,
     LISTS,
@@ -26,9 +32,12 @@ from freshfeed.lake import (
     Table,
 )
 from freshfeed.lists import audience, barred_items, top_n
+from freshfeed.lists.audience import follows_and_blocks, remembered
 from freshfeed.profiles import groups, merge_aliases, strongest_interests
 from freshfeed.services.redis_server import open_store, save
-from freshfeed.store import Manifest, Shelf, Store
+from freshfeed.store import MAX_FOLLOWS, Manifest, Shelf, Store
+
+EXACT_HISTORY = 200
 
 
 def publish(night: Night) -> str:
@@ -42,16 +51,23 @@ def publish(night: Night) -> str:
     store.live()  # fails now, and not after the work, if Redis is down or of another format
     night.write(PROFILES, strongest_interests(sums, night.users, night.owners, settings.profiles))
     barred = merge_aliases(barred_items(night.events, night.items), night.owners)
-    people = audience(feedback, barred, lake.read(PROFILES), groups(night.users, settings.popular))
-    tables = [FEEDBACK, LISTS, ITEM_STATS, POPULAR, PROFILES]
+    met = remembered(feedback, settings.seen, night.day)
+    people = audience(met, barred, lake.read(PROFILES), groups(night.users, settings.popular))
+    # A block holds from the moment that it is made, so it is read from the whole log and not only up to the day.
+    changes = archived_changes(lake)
+    standing = follows_and_blocks(merge_aliases(lake.read(EVENTS), night.owners), lake.read(ITEMS))
+    tables = [FEEDBACK, LISTS, ITEM_STATS, POPULAR, PROFILES, HOT_LISTS, *write_blocks(night, standing)]
+    write_pool(lake, settings.pool)
+    write_hot_lists(night, lists, popular, [name for name, weight in manifest.lists if weight])
     if n := settings.recommend.top_n:
         night.write(RECOMMENDATIONS, top_n(people, lists, popular, settings, n, _unservable(night.items)))
         tables.append(RECOMMENDATIONS)
     with _new_version(night, store, manifest):
-        _fill(night, store, manifest.version, lists, popular, people)
+        _fill_lists(night, store, manifest.version, lists, popular)
+        _fill_people(night, store, manifest, people, standing)
     with ThreadPoolExecutor(1) as background:
         saved = background.submit(save, store, settings)
-        _record(night, manifest.version, tables)
+        _record(night, manifest, tables, changes)
         collisions = _collisions(night)
     saved.result()
     return f"version {manifest.version} is live{collisions}"
@@ -83,20 +99,48 @@ def _new_version(night: Night, store: Store, manifest: Manifest) -> Iterator[Non
         shelves.refresh_items(night.lake, store, manifest.version)
 
 
-def _record(night: Night, version: str, tables: list[Table]) -> None:
-    pinned = F.create_map(*[F.lit(part) for table in tables for part in (table.name, night.lake.version(table))])
-    row = night.lake.spark.range(1).withColumns({"version": F.lit(version), "day": F.lit(night.day), "tables": pinned})
-    night.write(PUBLISHED, row, version=version, events=sum(night.counts.values()))
-
-
-def _fill(night: Night, store: Store, version: str, lists: DataFrame, popular: DataFrame, people: DataFrame) -> None:
-    by_anchor = lists.withColumn("key", F.xxhash64("item_id").cast("string")).drop("item_id").unionByName(popular)
-    shelves.write(store, version, by_anchor, F.concat_ws(":", "list", "key"), {Shelf.LISTS: shelves.scored_items()})
-    record = F.to_json(F.struct("categories", "tags", "authors", "fallbacks"))
-    shelves.write(
-        store, version, people, F.col("user_id"), {Shelf.HISTORIES: shelves.scored_items(), Shelf.PEOPLE: record}
+def _record(night: Night, manifest: Manifest, tables: list[Table], changes: tuple[str, int]) -> None:
+    """The API's servers watch this table, and switch to the version when it commits."""
+    pinned = {table.name: night.lake.version(table) for table in tables}
+    columns = {
+        "version": F.lit(manifest.version),
+        "day": F.lit(night.day),
+        "tables": F.create_map(*[F.lit(part) for pair in pinned.items() for part in pair]),
+    }
+    night.write(
+        PUBLISHED,
+        night.lake.spark.range(1).withColumns(columns),
+        version=manifest.version,
+        events=sum(night.counts.values()),
+        tables=pinned,
+        lists=manifest.lists,
+        min_rating=None if night.window.where("type = 'rating'").isEmpty() else night.feedback_config.min_rating,
+        changes=changes,
     )
-    shelves.write(store, version, night.owners, F.col("alias"), {Shelf.ALIASES: F.col("owner")})
+
+
+def _fill_lists(night: Night, store: Store, version: str, lists: DataFrame, popular: DataFrame) -> None:
+    by_anchor = lists.withColumn("key", F.xxhash64("item_id").cast("string")).drop("item_id")
+    rows = union_all([by_anchor, popular, *candidate_lists(night)])
+    shelves.write(store, version, rows, F.concat_ws(":", "list", "key"), {Shelf.LISTS: shelves.scored_items()})
+
+
+def _fill_people(night: Night, store: Store, manifest: Manifest, people: DataFrame, standing: DataFrame) -> None:
+    latest = F.sort_array(F.collect_list(F.struct("time", "author_id")), asc=False)
+    follows = F.slice(latest["author_id"], 1, MAX_FOLLOWS).alias("follows")
+    people = people.join(standing.where(~F.col("blocks")).groupBy("user_id").agg(follows), "user_id", "full")
+    times = F.transform_values("field_times", lambda _, time: F.unix_micros(time) / 1e6).alias("times")
+    people = people.join(night.users.select("user_id", "attributes", times), "user_id", "full")
+    exact = max(manifest.anchors, EXACT_HISTORY)
+    values = {
+        Shelf.HISTORIES: shelves.scored_items(exact),
+        Shelf.OVERFLOWS: shelves.hashes(F.slice("items", exact + 1, 2**30)),
+        Shelf.PEOPLE: F.to_json(
+            F.struct("categories", "tags", "authors", "fallbacks", "follows", "attributes", "times")
+        ),
+    }
+    shelves.write(store, manifest.version, people, F.col("user_id"), values)
+    shelves.write(store, manifest.version, night.owners, F.col("alias"), {Shelf.ALIASES: F.col("owner")})
 
 
 def _unservable(items: DataFrame) -> DataFrame:

@@ -10,6 +10,7 @@ import redis
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from freshfeed.bloom import filter_of
 from freshfeed.errors import FreshfeedError
 from freshfeed.frames import flat
 from freshfeed.lake import ITEM_STATS, ITEMS, Lake
@@ -17,7 +18,7 @@ from freshfeed.store import SCORED_ITEM, Shelf, Store
 
 
 def write(store: Store, version: str, rows: DataFrame, field: Column, values: dict[Shelf, Column]) -> None:
-    """Put each row on each shelf under `field`. A value is text, or `scored_items()`."""
+    """Put each row on each shelf under `field`. A value is text, `scored_items()`, or hashes for a filter."""
     entries = rows.select(
         field.cast("string").alias("field"), *[value.alias(shelf.value) for shelf, value in values.items()]
     )
@@ -27,9 +28,13 @@ def write(store: Store, version: str, rows: DataFrame, field: Column, values: di
         raise FreshfeedError(f"Writing to Redis failed: {errors[0].error}")
 
 
-def scored_items() -> Column:
-    """The value for a row with `items` and `scores`."""
-    return F.struct(F.transform("items", lambda item_id: F.xxhash64(item_id)).alias("items"), "scores")
+def scored_items(first: int = 2**30) -> Column:
+    """The value for a row with `items` and `scores`, or for the first so many of them."""
+    return F.struct(hashes(F.slice("items", 1, first)).alias("items"), F.slice("scores", 1, first).alias("scores"))
+
+
+def hashes(item_ids: Column) -> Column:
+    return F.transform(item_ids, lambda item_id: F.xxhash64(item_id))
 
 
 def refresh_items(lake: Lake, store: Store, version: str, only: DataFrame | None = None) -> int:
@@ -63,7 +68,8 @@ def _put(batches: Iterator[pa.RecordBatch], url: str, prefix: str, version: str)
         for batch in batches:
             fields = batch["field"].cast(pa.large_binary()).to_pylist()
             for shelf in batch.schema.names[1:]:
-                store.put(version, Shelf(shelf), zip(fields, _encode(batch[shelf]), strict=True))
+                entries = zip(fields, _encode(batch[shelf]), strict=True)
+                store.put(version, Shelf(shelf), (entry for entry in entries if entry[1]))
     except redis.RedisError as error:
         yield pa.record_batch({"error": [str(error).rpartition("caused error: ")[2]]})
     finally:
@@ -71,6 +77,11 @@ def _put(batches: Iterator[pa.RecordBatch], url: str, prefix: str, version: str)
 
 
 def _encode(values: pa.Array) -> list[bytes]:
+    if pa.types.is_list(values.type):
+        lengths, items = flat(values)
+        together = items.to_numpy()
+        edges = pairwise([0, *np.cumsum(lengths).tolist()])
+        return [filter_of(together[start:end]) if end > start else b"" for start, end in edges]
     if not pa.types.is_struct(values.type):
         return list(values.cast(pa.large_binary()).to_pylist())
     (lengths, items), (_, scores) = map(flat, values.flatten())

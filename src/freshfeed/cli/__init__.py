@@ -7,7 +7,7 @@ import sys
 import redis
 import typer
 
-from freshfeed.cli import answers, demo, evaluating, importing, nightly, setup
+from freshfeed.cli import answers, demo, evaluating, importing, nightly, serving, setup
 from freshfeed.cli.shell import Invocation, say
 from freshfeed.errors import FreshfeedError
 
@@ -23,6 +23,7 @@ for command in (
     nightly.nightly,
     answers.similar,
     answers.recommend,
+    serving.serve,
     evaluating.evaluate,
     demo.demo,
     setup.doctor,

@@ -123,6 +123,7 @@ class Redis(Section):
 class Lake(Section):
     url: str | None = Field(None, description="Folder or URL of the Delta tables. Unset: `lake` in the home.")
     keep_days: NonNegativeInt = Field(7, description="Days for which a replaced nightly table stays readable.")
+    storage: dict[str, SecretStr] = Field({}, description="delta-rs storage options, with which `serve` reads it.")
 
 
 class Spark(Section):

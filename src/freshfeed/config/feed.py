@@ -47,7 +47,7 @@ class Anchors(Section):
     long_term: int = Field(20, ge=0, le=200, description="Strongest items of the nightly history that join them.")
     negative: int = Field(3, ge=0, le=200, description="Latest dislikes and skips, whose neighbours lose score.")
     decay: float = Field(0.7, gt=0, le=1, description="Each later action multiplies an anchor's weight by this.")
-    long_term_weight: NonNegativeFloat = Field(0.25, description="Of the strongest of those, beside a click's 1.")
+    long_term_weight: NonNegativeFloat = Field(2, description="What those weigh in all, beside a click's 1.")
 
 
 class Formula(Section):

@@ -1,7 +1,7 @@
 """One validation for every input: rows under our field names become typed rows, or get a reason."""
 
 from collections.abc import Callable, Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import reduce
 from operator import or_
 
@@ -9,25 +9,19 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from freshfeed.events import EVENTS, MAX_ID_LENGTH, MAX_VALUE_LENGTH, SQL_TYPES, Form, Kind
+from freshfeed.events import (
+    CLOCK_SLACK,
+    EVENTS,
+    EXPECTED,
+    MAX_ID_LENGTH,
+    MAX_VALUE_LENGTH,
+    SQL_TYPES,
+    WITHOUT_ITEM,
+    Form,
+    Kind,
+)
 from freshfeed.frames import utc_day
 from freshfeed.ingest.options import FLAG
-
-CLOCK_SLACK = timedelta(days=1)
-_EXPECTED = {
-    Form.ID: f"an id of at most {MAX_ID_LENGTH} characters",
-    Form.TIME: "a date or a Unix time",
-    Form.NUMBER: "a number",
-    Form.SECONDS: "a number of seconds",
-    Form.INTEGER: "a whole number",
-    Form.FLAG: "true or false",
-    Form.LABELS: "a list",
-    Form.IDS: "a list",
-    Form.MAP: "a JSON object",
-    Form.WEIGHTS: "a list of names, or a JSON object of weights",
-    Form.VECTORS: "a JSON object of lists of numbers",
-}
-_WITHOUT_ITEM = {"search": "query", "follow": "author_id", "block": "author_id"}
 
 
 def validate(raw: DataFrame, kind: Kind, types: Collection[str], now: datetime) -> DataFrame:
@@ -155,7 +149,7 @@ def _unreadable(name: str, form: Form) -> Column:
     reason = F.when(F.octet_length(given) > MAX_VALUE_LENGTH, f"{name} is longer than {MAX_VALUE_LENGTH:,} bytes")
     if form == Form.TEXT:
         return reason
-    return reason.when(given.isNotNull() & F.col(name).isNull(), f"{name} is not {_EXPECTED[form]}")
+    return reason.when(given.isNotNull() & F.col(name).isNull(), f"{name} is not {EXPECTED[form]}")
 
 
 def _broken_rules(kind: Kind, present: Collection[str], types: Collection[str], now: datetime) -> list[Column]:
@@ -172,7 +166,7 @@ def _broken_rules(kind: Kind, present: Collection[str], types: Collection[str], 
         rules.append(F.when(F.unix_seconds(F.col("time")) < 0, "time is before 1970"))
     if kind is EVENTS:
         sort = F.col("type")
-        stands_alone = reduce(or_, [(sort == name) & ~absent(field) for name, field in _WITHOUT_ITEM.items()])
+        stands_alone = reduce(or_, [(sort == name) & ~absent(field) for name, field in WITHOUT_ITEM.items()])
         unknown = F.format_string("the type '%s' is not in feedback.weights", F.substring(sort, 1, 40))
         rules += [
             F.when(~sort.isin(*types), unknown),

@@ -1,23 +1,32 @@
 """What recommending needs to know of each user, as one row."""
 
+from datetime import date
+
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from freshfeed.config.serving import Seen
+from freshfeed.frames import utc_day
 from freshfeed.lake import EVENTS, ITEMS
 from freshfeed.similarity.blend import BY_CATEGORY, BY_GROUP, GROUP_WEIGHT
 
 FALLBACK_CATEGORIES = 3
 
 
-def barred_items(events: DataFrame, items: DataFrame) -> DataFrame:
-    """`user_id` and `item_id` for the user's own items, and for those of the authors whom they block."""
-    authored = ITEMS.conform(items).where(F.col("author_id").isNotNull()).select("item_id", "author_id")
+def follows_and_blocks(events: DataFrame, items: DataFrame) -> DataFrame:
+    """Per `user_id` and `author_id`: the `time` of the last follow or block, and whether it `blocks`."""
     said = EVENTS.conform(events).where(F.col("type").isin("block", "follow"))
-    said = said.join(authored.withColumnRenamed("author_id", "maker"), "item_id", "left")
+    said = said.join(_authored(items).withColumnRenamed("author_id", "maker"), "item_id", "left")
     last_word = said.groupBy("user_id", F.coalesce("author_id", "maker").alias("author_id")).agg(
         F.max(F.struct("time", (F.col("type") == "block").alias("blocks"))).alias("last")
     )
-    blocked = last_word.where("last.blocks").join(authored, "author_id").select("user_id", "item_id")
+    return last_word.where(F.col("author_id").isNotNull()).select("user_id", "author_id", "last.*")
+
+
+def barred_items(events: DataFrame, items: DataFrame) -> DataFrame:
+    """`user_id` and `item_id` for the user's own items, and for those of the authors whom they block."""
+    authored = _authored(items)
+    blocked = follows_and_blocks(events, items).where("blocks").join(authored, "author_id").select("user_id", "item_id")
     return blocked.unionByName(authored.select(F.col("author_id").alias("user_id"), "item_id"))
 
 
@@ -41,6 +50,15 @@ def audience(feedback: DataFrame, barred: DataFrame, profiles: DataFrame, groups
     by_group = _fallback(BY_GROUP, F.col("group"), F.lit(GROUP_WEIGHT))
     fallbacks = F.when(F.col("group").isNull(), by_category).otherwise(F.array_append(by_category, by_group))
     return people.withColumn("fallbacks", F.map_from_entries(fallbacks))
+
+
+def remembered(feedback: DataFrame, config: Seen, day: date) -> DataFrame:
+    """The feedback, less the items that were only shown, and long enough ago to return."""
+    return feedback.where(F.col("acted") | (F.date_diff(F.lit(day), utc_day(F.col("time"))) < config.days))
+
+
+def _authored(items: DataFrame) -> DataFrame:
+    return ITEMS.conform(items).where(F.col("author_id").isNotNull()).select("item_id", "author_id")
 
 
 def _fallback(name: str, key: Column, weight: Column) -> Column:

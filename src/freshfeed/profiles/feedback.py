@@ -7,13 +7,12 @@ from pyspark.sql import functions as F
 
 from freshfeed.config import Feedback
 from freshfeed.errors import FreshfeedError
+from freshfeed.events import POSITIVE_SHARE_OF_SCALE, RATING_SCALES
 from freshfeed.frames import decay, utc_day
 from freshfeed.lake import EVENTS
 
 # Decay stops after ten half-lives, so that products of old strengths stay far from float32's limit.
 MIN_DECAY = 2.0**-10
-RATING_SCALES = (1, 5, 10, 100)
-POSITIVE_SHARE_OF_SCALE = 0.7
 
 
 def implicit_feedback(events: DataFrame, items: DataFrame | None, config: Feedback, day: date) -> DataFrame:
@@ -37,6 +36,7 @@ def implicit_feedback(events: DataFrame, items: DataFrame | None, config: Feedba
             F.coalesce(last_positive, F.max("time")).alias("time"),
             F.count_if(F.col("type") == "impression").alias("impressions"),
             F.count_if(F.col("type") == "click").alias("clicks"),
+            F.bool_or((F.col("type") != "impression") | (F.col("weight") != 0)).alias("acted"),
         )
     )
 

@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, suppress
@@ -18,6 +17,7 @@ from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Log
 from freshfeed.services.jars import ensure_broker_jars
 from freshfeed.services.java import find_java
+from freshfeed.services.ports import listen_on
 
 START_SECONDS, STOP_SECONDS = 300, 30
 USER = "freshfeed"
@@ -168,7 +168,7 @@ class PrivateKafka:
         known = self._address.exists()
         old = _Address(**json.loads(self._address.read_text())) if known else _Address(0, 0, secrets.token_hex(24))
         with ExitStack() as held:
-            port, controller_port = (held.enter_context(_listen(port)).getsockname()[1] for port in old[:2])
+            port, controller_port = (held.enter_context(listen_on(port)).getsockname()[1] for port in old[:2])
         address = _Address(port, controller_port, old.password)
         login = (
             "org.apache.kafka.common.security.plain.PlainLoginModule required "
@@ -178,11 +178,3 @@ class PrivateKafka:
         draft = self._address.with_suffix(".new")
         draft.write_text(json.dumps(address._asdict()))
         draft.replace(self._address)
-
-
-def _listen(port: int) -> socket.socket:
-    """On this port if it is free, else on any."""
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError:
-        return socket.create_server(("127.0.0.1", 0))

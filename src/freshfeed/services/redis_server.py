@@ -1,16 +1,17 @@
 """The private redis-server of a home: on loopback, under a generated password, started when first needed."""
 
 import secrets
-import socket
 import subprocess
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import redis
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.services.java import find_program
+from freshfeed.services.ports import listen_on
 from freshfeed.store import Store
 
 START_SECONDS = 300
@@ -83,9 +84,11 @@ class PrivateRedis:
         return bool(url)
 
     def _launch(self) -> str:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        # The last address stays if it can, so that a running API finds the server again.
+        last = urlsplit(self._address.read_text() if self._address.exists() else "")
+        with listen_on(last.port or 0) as probe:
             port = probe.getsockname()[1]
-        password = secrets.token_hex(24)
+        password = last.password or secrets.token_hex(24)
         settings = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", "save 300 1", "rdbcompression no"]
         (self._folder / "redis.conf").write_text("\n".join(settings))
         # Written whole, since readers take no lock.

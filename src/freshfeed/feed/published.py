@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from freshfeed.bloom import holds_each
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import id_hash
 from freshfeed.similarity.blend import BY_CATEGORY, OVERALL, Sources, blend
@@ -64,7 +65,8 @@ class Published:
         person = owner.decode() if owner else user_id
         [history] = self._scored(Shelf.HISTORIES, [person])
         [record] = self.store.get(self.manifest.version, Shelf.PEOPLE, [person])
-        items = self._best(history, json.loads(record or "{}").get("fallbacks", {}), n, now)
+        [overflow] = self.store.get(self.manifest.version, Shelf.OVERFLOWS, [person])
+        items = self._best(history, overflow or b"", json.loads(record or "{}").get("fallbacks", {}), n, now)
         return {
             "request_id": None,  # nothing is logged as served
             "items": items,
@@ -75,7 +77,9 @@ class Published:
             "versions": self._versions(),
         }
 
-    def _best(self, history: NDArray[np.void], fallbacks: dict[str, float], n: int, now: datetime) -> list[Json]:
+    def _best(
+        self, history: NDArray[np.void], overflow: bytes, fallbacks: dict[str, float], n: int, now: datetime
+    ) -> list[Json]:
         weights = {name: weight for name, weight in self.manifest.lists if weight}
         anchors = history["item"][history["score"] > 0][: self.manifest.anchors]
         names = [*(f"{name}:{anchor}" for anchor in anchors for name in weights), *fallbacks, f"{OVERALL}:"]
@@ -84,7 +88,7 @@ class Published:
         hashes = np.unique(np.concatenate([each["item"] for each in [history, *lists]]))
         row_of = np.full((len(hashes), len(weights)), -1)
         row_of[np.searchsorted(hashes, anchors)] = np.arange(personal).reshape(len(anchors), len(weights))
-        servable = np.ones(len(hashes), np.bool_)
+        servable = ~holds_each(overflow, hashes)
         sources = Sources(_rows(lists, hashes), row_of, np.array([*weights.values()], float), len(names) - 1, servable)
         spare = Rows.of([len(fallbacks)], np.arange(personal, len(names) - 1), list(fallbacks.values()))
         # Only the records of the winners are read. If some may not be served, look further down, then blend again.

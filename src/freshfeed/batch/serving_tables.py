@@ -1,0 +1,61 @@
+"""The tables that each API server loads into memory: the servable pool, the hot lists and the blocks."""
+
+import time
+from contextlib import suppress
+
+from delta.exceptions import DeltaConcurrentModificationException
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from freshfeed.batch import shelves
+from freshfeed.batch.archived import archived_changes
+from freshfeed.batch.night import Night
+from freshfeed.config.serving import Pool
+from freshfeed.lake import BLOCKS, HOT_LISTS, ITEM_STATS, ITEMS, POOL, Lake, Table
+from freshfeed.lists.priority import with_priority, within_budget
+from freshfeed.similarity.blend import BY_GROUP
+from freshfeed.store import SCORED_ITEM
+
+_LIST_OVERHEAD_BYTES = 64  # its slot, in a hash table that is a quarter to a half full
+
+
+def write_pool(lake: Lake, config: Pool) -> None:
+    """An import and a publish may both be at it, so this repeats until it has written the newest catalogue."""
+    while True:
+        changes, catalogue = archived_changes(lake), lake.version(ITEMS)
+        items, stats = lake.read(ITEMS, catalogue), lake.read(ITEM_STATS).select("item_id", "popularity")
+        rows = with_priority(items.join(stats, "item_id", "full"), config, time.time())
+        rows = rows.withColumn("hash", F.xxhash64("item_id"))
+        if items.count() + stats.count() > config.size:
+            inside = within_budget(rows, F.col("hash"), F.lit(1), config.size)
+            # The hash of each other item stays, so that a write to it is not mistaken for a new item.
+            rows = rows.where(inside).unionByName(rows.where(~inside).select("hash"), allowMissingColumns=True)
+        with suppress(DeltaConcurrentModificationException):
+            lake.replace(POOL, rows, {"changes": changes})
+            if lake.version(ITEMS) == catalogue:
+                return
+
+
+def write_hot_lists(night: Night, lists: DataFrame, popular: DataFrame, names: list[str]) -> None:
+    """The groups' lists, then the named lists of the anchors with the highest priority."""
+    config = night.settings.pool
+    of_groups = popular.where(F.col("list") == BY_GROUP).withColumnRenamed("key", "item_id")
+    rows = lists.where(F.col("list").isin(names)).unionByName(of_groups)
+    cost, budget = F.size("scores") * SCORED_ITEM.itemsize + _LIST_OVERHEAD_BYTES, config.hot_lists_mb * 2**20
+    whole = [*names, BY_GROUP]
+    if (rows.agg(F.sum(cost)).collect()[0][0] or 0) > budget:
+        rows = rows.join(night.lake.read(POOL).select("item_id", "priority"), "item_id", "left")
+        rows = rows.withColumn("priority", F.when(F.col("list") == BY_GROUP, 2.0**40).otherwise(F.col("priority")))
+        rows, whole = rows.where(within_budget(rows, F.xxhash64("item_id"), cost, budget)), []
+    hashes = {"anchor": F.xxhash64("item_id"), "items": shelves.hashes(F.col("items"))}
+    night.write(HOT_LISTS, rows.withColumns(hashes), whole=whole)
+
+
+def write_blocks(night: Night, standing: DataFrame) -> list[Table]:
+    """Under each of a person's ids, since aliases are not known while Redis is down. Returns what it wrote."""
+    blocks = standing.where("blocks")
+    if blocks.isEmpty():
+        return []
+    of_aliases = blocks.join(night.owners, F.col("user_id") == F.col("owner")).withColumn("user_id", F.col("alias"))
+    night.write(BLOCKS, BLOCKS.conform(blocks).union(BLOCKS.conform(of_aliases)))
+    return [BLOCKS]

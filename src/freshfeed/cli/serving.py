@@ -1,0 +1,23 @@
+"""`serve`."""
+
+from typing import Annotated
+
+import typer
+
+from freshfeed.cli.shell import say
+
+
+def serve(
+    context: typer.Context,
+    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1. Any other needs an API key.")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65_535, help="Default: 8000.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, max=256, help="Default: 1.")] = None,
+) -> None:
+    """Run the HTTP API, with the private Redis and Kafka unless others are configured."""
+    from freshfeed.serve import server
+
+    settings = context.obj.settings
+    given = {
+        name: value for name, value in {"host": host, "port": port, "workers": workers}.items() if value is not None
+    }
+    server.serve(settings.model_copy(update={"serve": settings.serve.model_copy(update=given)}), say)

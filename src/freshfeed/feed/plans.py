@@ -1,0 +1,110 @@
+"""Scenes and experiments: which settings a request runs under. Stages never learn an experiment's name."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+from pydantic import ValidationError
+
+from freshfeed.config import Settings
+from freshfeed.config.conditions import Condition
+from freshfeed.config.feed import Feed, overlaid
+from freshfeed.config.section import problems
+from freshfeed.errors import FreshfeedError
+from freshfeed.live.labels import text_key
+
+HOME = "home"
+MAX_PLANS = 20_000
+_Choice = tuple[str, str]  # an experiment and one of its arms
+
+
+@dataclass(frozen=True)
+class Plan:
+    feed: Feed
+    conditions: list[tuple[str, Condition]]  # of all its overlays, so that none can lift another's
+    arms: dict[str, str]
+
+
+class Plans:
+    """Builds every combination of a scene and arms at once, so that a bad one stops the start and not a request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._layers: dict[str, list[tuple[float, _Choice]]] = defaultdict(list)  # each arm with its upper bound
+        self._layer_of: dict[_Choice, str] = {}
+        for name, experiment in settings.experiments.items():
+            layer = self._layers[experiment.layer or name]
+            for arm_name, arm in experiment.arms.items():
+                layer.append((arm.share + (layer[-1][0] if layer else 0), (name, arm_name)))
+                self._layer_of[name, arm_name] = experiment.layer or name
+            if layer[-1][0] > 1 + 1e-9:
+                raise FreshfeedError(f"The shares in the layer {experiment.layer or name!r} add up to more than 1.")
+            for scene in experiment.scenes or ():
+                self.scene(scene)
+        scenes = [HOME, *settings.scenes]
+        options = [[None, *(choice for _, choice in layer)] for layer in self._layers.values()]
+        if len(scenes) * prod(map(len, options)) > MAX_PLANS:
+            raise FreshfeedError(f"The scenes and arms make over {MAX_PLANS:,} combinations. End some experiments.")
+        combinations = [tuple(filter(None, choices)) for choices in product(*options)]
+        self._plans = {(scene, choices): self._build(scene, choices) for scene in scenes for choices in combinations}
+
+    def scene(self, name: str) -> str:
+        """Once scenes are configured a misspelt name is an error, since it would escape that scene's filter."""
+        scenes = self._settings.scenes
+        if scenes and name not in scenes and name != HOME:
+            raise FreshfeedError(f"No scene is named {name!r}. There are: {', '.join({HOME: {}} | scenes)}.")
+        return name if scenes else HOME
+
+    def plan(self, scene: str, user_id: str | None, arm: str | None = None) -> Plan:
+        """`arm` names arms, as `ARM` or `EXPERIMENT/ARM` between commas, in place of their layers' assignment."""
+        chosen = {self._layer_of[choice]: choice for choice in map(self._named, arm.split(",") if arm else ())}
+        choices = []
+        for layer, arms in self._layers.items():
+            choice = chosen.get(layer)
+            if choice is None and user_id is not None:
+                point = text_key(f"{layer}/{user_id}") / 2**64 + 0.5
+                choice = next((each for bound, each in arms if point < bound), None)
+            if choice and scene in (self._settings.experiments[choice[0]].scenes or [scene]):
+                choices.append(choice)
+        return self._plans[self.scene(scene), tuple(choices)]
+
+    def _named(self, name: str) -> _Choice:
+        matches = [choice for choice in self._layer_of if name.strip() in (choice[1], "/".join(choice))]
+        if len(matches) != 1:
+            known = ", ".join(map("/".join, matches or self._layer_of)) or "none"
+            raise FreshfeedError(f"The arm {name!r} is {'ambiguous' if matches else 'unknown'}. There are: {known}.")
+        return matches[0]
+
+    def _build(self, scene: str, choices: tuple[_Choice, ...]) -> Plan:
+        settings = self._settings
+        overlays = {f"scenes.{scene}": settings.scenes.get(scene, {})} | {
+            f"experiments.{name}.arms.{arm}.feed": settings.experiments[name].arms[arm].feed for name, arm in choices
+        }
+        values, conditions = settings.feed.model_dump(exclude={"filter"}), list(settings.feed.filter.items())
+        self._check_names("feed", settings.feed)
+        for place, overlay in overlays.items():
+            values = overlaid(values | {"filter": {}}, overlay)
+            try:
+                feed = Feed(**values)
+            except ValidationError as error:
+                raise FreshfeedError(f"Bad settings in {place}. {problems(error)}") from None
+            self._check_names(place, feed)
+            conditions += feed.filter.items()
+        return Plan(feed, conditions, dict(choices))
+
+    def _check_names(self, place: str, feed: Feed) -> None:
+        settings = self._settings
+        candidates = [name for name in settings.inputs if name not in settings.record_inputs]
+        for name, source in feed.sources.items():
+            checks = [("order", source.order, list(settings.index.orders))]
+            if source.kind == "lists" and source.name:
+                checks.append(("list", source.name, list(settings.lists)))
+            if source.kind == "candidates":
+                checks.append(("input of candidates", source.name or name, candidates))
+            for what, given, known in checks:
+                if given not in known:
+                    raise FreshfeedError(
+                        f"Bad settings in {place}. sources.{name}: no {what} is named {given!r}. "
+                        f"There are: {', '.join(known) or 'none'}."
+                    )

@@ -1,0 +1,40 @@
+"""What the funnel is given: one request, and the world as it stands."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from freshfeed.config import Settings
+from freshfeed.config.conditions import Condition
+from freshfeed.feed.plans import HOME, Plan
+from freshfeed.feed.rules import Rulebook
+from freshfeed.live.catalogue import Items
+from freshfeed.live.hashing import NO_KEYS, Keys, Records
+from freshfeed.live.hot_lists import HotLists
+from freshfeed.live.person import Person
+
+
+@dataclass(frozen=True, slots=True)
+class World:
+    settings: Settings
+    items: Items
+    hot_lists: HotLists
+    list_weights: Mapping[str, float]  # of the published item-to-item lists, in their order
+    blocks: Records
+    rules: Rulebook
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    person: Person
+    plan: Plan
+    now: float
+    n: int = 10
+    scene: str = HOME
+    categories: Sequence[str] = ()
+    filter: Mapping[str, Condition] = field(default_factory=dict)
+    context: Mapping[str, str] = field(default_factory=dict)
+    excluded: Keys = field(default_factory=lambda: NO_KEYS)  # item hashes; their upper halves will do
+    # For a later page of a cursor: how many items came before it, and the hashes of the last few.
+    offset: int = 0
+    tail: Keys = field(default_factory=lambda: NO_KEYS)
+    width: float = 1  # the share of each quota, and of the fine rank, that the load allows

@@ -1,0 +1,202 @@
+"""The candidates of one request, and the three ways to gather them: from lists, from chains, and from everything.
+
+The gate is asked inside each scan, so an item that may not be shown uses up no quota.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from freshfeed.feed.gate import Gate, admits, has_label
+from freshfeed.feed.profile import Seeds, Weights
+from freshfeed.live.catalogue import Catalogue, Items
+from freshfeed.live.hashing import Keys, Records, bounds, find, kernel, new_table, put
+from freshfeed.live.hot_lists import Lists
+from freshfeed.live.labels import Label
+
+# `because` is an anchor's hash or a token, as its source says.
+CANDIDATE = np.dtype([("row", "<i4"), ("source", "<i4"), ("because", "<i8"), ("recall", "<f8")])
+_BLENDED = np.dtype([("item", "<i8"), ("anchor", "<i8"), ("total", "<f8"), ("most", "<f8")])
+# A scan gives up after this many entries, and ten more per item of its quota.
+SCAN_LIMIT = 4000
+# A chain's item of this rank scores half as much as its first.
+HALVING_RANK = 10
+_ALL, _WORD = int(Label.ALL), int(Label.WORD)
+
+
+class Found(NamedTuple):
+    place_of: Records  # row -> place in `candidates`, from 1
+    candidates: Records
+    end: Keys  # one number
+
+
+class Blend(NamedTuple):
+    """The sum of several lists, each scaled so that its best item scores its anchor's weight."""
+
+    place_of: Records  # item hash -> place in `items`, from 1
+    items: Records
+
+
+def blend(lists: Lists, weights: Mapping[str, float], seeds: Seeds, first: int = 0) -> Blend:
+    """`seeds` are the wanted anchors of each named list, from the one at `first` on."""
+    spans = [lists.spans[name][first : first + len(seeds.keys)] for name in weights]
+    room = sum(map(_total_length, spans)) + 1
+    sums, end = Blend(new_table(room), np.zeros(room, _BLENDED)), 1
+    for each, weight in zip(spans, weights.values(), strict=True):
+        end = _add_lists(lists.hot, lists.cold, each, seeds.keys, seeds.weights * weight, sums, end)
+    return Blend(sums.place_of, sums.items[:end])
+
+
+class Recall:
+    """Each call adds up to `quota` items under a source's number. An item that is found again only gains score."""
+
+    def __init__(self, items: Items, gate: Gate, room: int) -> None:
+        self._catalogue, self._gate, self._orders = items.arrays, gate, items.orders
+        self._found = Found(new_table(room), np.zeros(room + 1, CANDIDATE), np.ones(1, np.int64))
+
+    def __len__(self) -> int:
+        return int(self._found.end[0]) - 1
+
+    @property
+    def candidates(self) -> Records:
+        return self._found.candidates[1 : len(self) + 1]
+
+    def from_blend(self, sums: Blend, source: int, quota: int, weight: float) -> int:
+        order = np.argsort(-sums.items["total"])
+        return _take_blended(self._catalogue, self._gate, self._found, sums.items, order, source, quota, weight)
+
+    def from_items(self, hashes: Keys, source: int, quota: int, weight: float) -> int:
+        listed = np.zeros(len(hashes), _BLENDED)
+        listed["item"], listed["total"] = hashes, 1
+        order = np.arange(len(hashes))
+        return _take_blended(self._catalogue, self._gate, self._found, listed, order, source, quota, weight)
+
+    def from_chains(self, seeds: Seeds, order: str, source: int, quota: int, weight: float) -> int:
+        """`seeds` are tokens, the strongest first. They share the quota by weight."""
+        chains = self._orders.index(order), len(self._orders)
+        return _scan_chains(self._catalogue, self._gate, self._found, *seeds, *chains, source, quota, weight)
+
+    def from_everything(self, source: int, quota: int) -> int:
+        """New items, in the pool's order of priority. It looks at every item if it must."""
+        return _scan_rows(self._catalogue, self._gate, self._found, source, quota)
+
+    def demote(self, sums: Blend) -> None:
+        _demote(self._catalogue.items, self.candidates, sums)
+
+
+@kernel
+def _offer(catalogue: Catalogue, gate: Gate, found: Found, row: int, source: int, because: int, score: float) -> bool:
+    place = find(found.place_of, row)
+    if not place:
+        if found.end[0] == len(found.candidates) or not admits(catalogue, gate, row):
+            return False
+        place = found.end[0]
+        found.end[0] += 1
+        put(found.place_of, row, place)
+        candidate = found.candidates[place]
+        candidate["row"], candidate["source"], candidate["because"] = row, source, because
+    found.candidates[place]["recall"] += score
+    return True
+
+
+@kernel
+def _total_length(spans: Keys) -> int:
+    total = 0
+    for span in spans:
+        start, end = bounds(abs(span))
+        total += end - start
+    return total
+
+
+@kernel
+def _add_lists(hot: Records, cold: Records, spans: Keys, anchors: Keys, weights: Weights, sums: Blend, end: int) -> int:
+    for seed in range(len(spans)):
+        entries = hot if spans[seed] > 0 else cold
+        start, stop = bounds(abs(spans[seed]))
+        if start == stop or not entries[start]["score"] > 0:
+            continue
+        scale = weights[seed] / entries[start]["score"]
+        for at in range(start, stop):
+            place = find(sums.place_of, entries[at]["item"])
+            if not place:
+                place, end = end, end + 1
+                put(sums.place_of, entries[at]["item"], place)
+            item, part = sums.items[place], scale * entries[at]["score"]
+            item["item"] = entries[at]["item"]
+            item["total"] += part
+            if part > item["most"]:
+                item["most"], item["anchor"] = part, anchors[seed]
+    return end
+
+
+@kernel
+def _take_blended(
+    catalogue: Catalogue, gate: Gate, found: Found, items: Records, order: Keys, source: int, quota: int, weight: float
+) -> int:
+    taken, scale = 0, 0.0
+    for at in order:
+        item = items[at]
+        if taken == quota or not item["total"] > 0:
+            break
+        if not taken:  # the best item that may be shown scores the source's weight
+            scale = weight / item["total"]
+        row = find(catalogue.row_of, item["item"])
+        taken += _offer(catalogue, gate, found, row, source, item["anchor"], scale * item["total"])
+    return taken
+
+
+@kernel
+def _scan_chains(
+    catalogue: Catalogue,
+    gate: Gate,
+    found: Found,
+    tokens: Keys,
+    weights: Weights,
+    order: int,
+    orders: int,
+    source: int,
+    quota: int,
+    weight: float,
+) -> int:
+    taken, steps, weight_left = 0, SCAN_LIMIT + 10 * quota, 0.0
+    for each in weights:
+        weight_left += each
+    for seed in range(len(tokens)):
+        token = tokens[seed]
+        share = math.ceil((quota - taken) * weights[seed] / max(weight_left, weights[seed]))
+        weight_left -= weights[seed]
+        kind = catalogue.tokens[token]["kind"]
+        start, end = bounds(catalogue.chain_of[token * orders + order])
+        rank = 0
+        for at in range(start, end):
+            if rank == share or not steps:
+                break
+            steps -= 1
+            row = catalogue.chains[at]
+            # An edit leaves an item in the chains of its old labels.
+            if kind in (_ALL, _WORD) or has_label(catalogue, row, token):
+                score = weight * weights[seed] / weights[0] * HALVING_RANK / (HALVING_RANK + rank)
+                rank += _offer(catalogue, gate, found, row, source, token, score)
+        taken += rank
+        if taken == quota or not steps:
+            break
+    return taken
+
+
+@kernel
+def _scan_rows(catalogue: Catalogue, gate: Gate, found: Found, source: int, quota: int) -> int:
+    first = found.end[0]
+    for row in range(1, 0 if gate.is_shut else catalogue.rows[0]):
+        if found.end[0] - first == quota:
+            break
+        _offer(catalogue, gate, found, row, source, 0, 0.0)
+    return int(found.end[0] - first)
+
+
+@kernel
+def _demote(items: Records, candidates: Records, sums: Blend) -> None:
+    for at in range(len(candidates)):
+        place = find(sums.place_of, items[candidates[at]["row"]]["hash"])
+        candidates[at]["recall"] -= min(sums.items[place]["total"], 1.0)

@@ -1,0 +1,150 @@
+"""The kinds of recall source. A new kind is a function here and a name in `SourceKind`; the rest is config."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from freshfeed.config.feed import Source, SourceKind
+from freshfeed.events import id_hash
+from freshfeed.feed.gate import Gate
+from freshfeed.feed.profile import NO_SEEDS, Profile, Seeds
+from freshfeed.feed.query import Query, World
+from freshfeed.feed.recall import Recall, blend
+from freshfeed.live.catalogue import ALL_TOKEN
+from freshfeed.live.hashing import NO_KEYS
+from freshfeed.live.hot_lists import Lists
+from freshfeed.live.labels import Label
+from freshfeed.similarity.blend import BY_GROUP
+from freshfeed.store import candidates_list
+
+_EVERYTHING = Seeds(np.array([ALL_TOKEN]), np.ones(1))
+
+
+@dataclass(slots=True)
+class Scope:
+    """What a source may read."""
+
+    query: Query
+    world: World
+    gate: Gate
+    profile: Profile
+    lists: Lists
+    group: str
+
+
+class Turn(NamedTuple):
+    """One source's turn in one request."""
+
+    name: str
+    config: Source
+    number: int
+    quota: int
+
+
+class Kind(NamedTuple):
+    recall: Callable[[Scope, Recall, Turn], int]
+    because: Literal["item", "label", "group"] | None
+    is_personal: bool = True
+    # Says which lists it will read, before any is fetched, and returns their names.
+    want: Callable[[Scope, str, Source], list[str]] = lambda scope, name, config: []
+
+
+def list_weights(world: World, config: Source) -> dict[str, float]:
+    return {config.name: 1} if config.name else {name: weight for name, weight in world.list_weights.items() if weight}
+
+
+def _want_item_lists(scope: Scope, name: str, config: Source) -> list[str]:
+    anchors = np.concatenate([scope.profile.anchors.keys, scope.profile.disliked.keys])
+    names = list(list_weights(scope.world, config))
+    for each in names:
+        scope.lists.want(each, anchors)
+    return names
+
+
+def _item_lists(scope: Scope, recall: Recall, turn: Turn) -> int:
+    if not len(scope.profile.anchors.keys):
+        return 0
+    sums = blend(scope.lists, list_weights(scope.world, turn.config), scope.profile.anchors)
+    return recall.from_blend(sums, turn.number, turn.quota, turn.config.weight)
+
+
+def _keyed(scope: Scope, name: str, config: Source) -> tuple[str, str]:
+    """The list and the key of a group's popular items, or of a user's own candidates."""
+    if config.kind == "group":
+        return BY_GROUP, scope.group
+    return candidates_list(config.name or name), "".join(scope.query.person.ids[-1:])
+
+
+def _want_keyed_list(scope: Scope, name: str, config: Source) -> list[str]:
+    list_name, key = _keyed(scope, name, config)
+    if key:
+        scope.lists.want(list_name, np.array([id_hash(key)]), key)
+    return [list_name]
+
+
+def _keyed_list(scope: Scope, recall: Recall, turn: Turn) -> int:
+    list_name, key = _keyed(scope, turn.name, turn.config)
+    if not key:
+        return 0
+    return recall.from_blend(
+        blend(scope.lists, {list_name: 1}, _EVERYTHING), turn.number, turn.quota, turn.config.weight
+    )
+
+
+def _chains(recall: Recall, turn: Turn, seeds: Seeds, strength: float = 1) -> int:
+    if not len(seeds.keys):
+        return 0
+    return recall.from_chains(seeds, turn.config.order, turn.number, turn.quota, turn.config.weight * strength)
+
+
+def _interests(kind: Label, scope: Scope, recall: Recall, turn: Turn) -> int:
+    return _chains(recall, turn, scope.profile.liked.get(kind, NO_SEEDS))
+
+
+def _searches(scope: Scope, recall: Recall, turn: Turn) -> int:
+    """A rare word counts for more than a common one, and a search fades with each later action."""
+    if Label.WORD not in scope.profile.liked:
+        return 0
+    tokens, recency = scope.profile.liked[Label.WORD]
+    items = scope.world.items
+    weights = recency * np.log1p(len(items) / np.maximum(items.arrays.tokens["items"][tokens], 1))
+    order = np.argsort(-weights, kind="stable")
+    return _chains(recall, turn, Seeds(tokens[order], weights[order]), min(recency[0], 1))
+
+
+def _followed(scope: Scope, recall: Recall, turn: Turn) -> int:
+    """The authors with the best item first, so that a new video is not behind a hundred dormant channels."""
+    if not len(scope.profile.followed):
+        return 0
+    tokens = np.unique(scope.profile.followed)
+    tokens = tokens[np.argsort(-scope.world.items.head_times(tokens, turn.config.order), kind="stable")]
+    return _chains(recall, turn, Seeds(tokens, np.ones(len(tokens))))
+
+
+def _pool(scope: Scope, recall: Recall, turn: Turn) -> int:
+    pools = scope.world.rules.in_force(scope.query.scene, scope.query.now).pools
+    hashes = pools.get(turn.config.name or turn.name, NO_KEYS)
+    return recall.from_items(hashes, turn.number, turn.quota, turn.config.weight) if len(hashes) else 0
+
+
+def _all(scope: Scope, recall: Recall, turn: Turn) -> int:
+    """The head of the whole catalogue in one order, or of the categories that the request names."""
+    categories = scope.gate.categories
+    return _chains(recall, turn, Seeds(categories, np.ones(len(categories))) if len(categories) else _EVERYTHING)
+
+
+KINDS: dict[SourceKind, Kind] = {
+    "lists": Kind(_item_lists, "item", want=_want_item_lists),
+    "tags": Kind(partial(_interests, Label.TAG), "label"),
+    "categories": Kind(partial(_interests, Label.CATEGORY), "label"),
+    "authors": Kind(partial(_interests, Label.AUTHOR), "label"),
+    "searches": Kind(_searches, "label"),
+    "followed": Kind(_followed, "label"),
+    "candidates": Kind(_keyed_list, None, want=_want_keyed_list),
+    "group": Kind(_keyed_list, "group", is_personal=False, want=_want_keyed_list),
+    "pool": Kind(_pool, None, is_personal=False),
+    "all": Kind(_all, "label", is_personal=False),
+}

@@ -1,0 +1,101 @@
+"""The hash table under all live state: open addressing in a plain array, which processes can share.
+
+A value of 0 means absent, so a reader who meets a half-written slot sees no entry yet.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+Records = NDArray[Any]  # a structured array; its dtype is named where it is declared
+Keys = NDArray[np.int64]
+SLOT = np.dtype([("key", "<i8"), ("value", "<i8")])
+NO_KEYS = np.zeros(0, np.int64)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCATTER = 0x2545F4914F6CDD1D
+_LENGTH_BITS = 24
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile without reference counts, which would cost more than the work of most calls. It cannot allocate."""
+    options: dict[str, Any] = {"cache": True, "nogil": True, "_nrt": False, "error_model": "numpy"}
+    return cast(_Function, njit(**options)(function))
+
+
+def slots_for(entries: int) -> int:
+    """A power of two that leaves the table at most half full."""
+    return 1 << (2 * int(entries)).bit_length()
+
+
+def new_table(entries: int) -> Records:
+    return np.zeros(slots_for(entries), SLOT)
+
+
+@kernel
+def slot_of(table: Records, key: int) -> int:
+    """Where the key is, or would go."""
+    mask = len(table) - 1
+    at = (key * _SCATTER >> 32) & mask
+    while table[at]["key"] != key and table[at]["key"] != 0:
+        at = (at + 1) & mask
+    return at
+
+
+@kernel
+def find(table: Records, key: int) -> int:
+    slot = table[slot_of(table, key)]
+    return int(slot["value"]) if slot["key"] == key else 0
+
+
+@kernel
+def put(table: Records, key: int, value: int) -> None:
+    if key:
+        slot = table[slot_of(table, key)]
+        slot["value"], slot["key"] = value, key
+
+
+@kernel
+def put_each(table: Records, keys: Keys, values: Keys) -> None:
+    for at in range(len(keys)):
+        put(table, keys[at], values[at])
+
+
+@kernel
+def _find_each(table: Records, keys: Keys, values: Keys) -> None:
+    for at in range(len(keys)):
+        values[at] = find(table, keys[at])
+
+
+def find_each(table: Records, keys: Keys) -> Keys:
+    values = np.empty(len(keys), np.int64)
+    _find_each(table, keys, values)
+    return values
+
+
+def spans_of(first: int, lengths: NDArray[np.integer]) -> Keys:
+    """Consecutive stretches of an array from `first` on. Start and length share a word, so they change together."""
+    counts = lengths.astype(np.int64)
+    return (first + np.cumsum(counts) - counts) << _LENGTH_BITS | counts
+
+
+@kernel
+def span_of(start: int, length: int) -> int:
+    return start << _LENGTH_BITS | length
+
+
+def starts_of(spans: Keys) -> Keys:
+    return spans >> _LENGTH_BITS
+
+
+def within(array: Any, span: int) -> Any:
+    start = span >> _LENGTH_BITS
+    return array[start : start + (span & ((1 << _LENGTH_BITS) - 1))]
+
+
+@kernel
+def bounds(span: int) -> tuple[int, int]:
+    start = span >> _LENGTH_BITS
+    return start, start + (span & ((1 << _LENGTH_BITS) - 1))

@@ -1,0 +1,79 @@
+"""The lists that a server holds in memory, and the set of lists that one request reads."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from freshfeed.events import id_hash
+from freshfeed.live.catalogue_writer import Allocate, in_memory
+from freshfeed.live.hashing import SLOT, Keys, Records, find_each, put_each, slots_for, span_of, spans_of
+from freshfeed.store import SCORED_ITEM
+
+DTYPES = {"span_of": SLOT, "entries": SCORED_ITEM}
+
+
+class HotLists(NamedTuple):
+    span_of: Records  # an anchor's hash, mixed with the list's name -> span of `entries`
+    entries: Records
+    whole: Collection[str] = ()  # the lists of which Redis has no more
+
+
+def write_hot_lists(
+    batches: Iterable[pa.RecordBatch], lists: int, entries: int, allocate: Allocate = in_memory
+) -> dict[str, Records]:
+    """From rows of `list`, `anchor`, `items` and `scores`, with hashes for ids, and their totals."""
+    table, heap = allocate("span_of", SLOT, slots_for(lists)), allocate("entries", SCORED_ITEM, entries + 1)
+    used = 1
+    for batch in batches:
+        items, scores = (batch[name].flatten().to_numpy() for name in ("items", "scores"))
+        heap["item"][used : used + len(items)], heap["score"][used : used + len(items)] = items, scores
+        keys = batch["anchor"].to_numpy() ^ np.array([_salt(name) for name in batch["list"].to_pylist()], np.int64)
+        put_each(table, keys, spans_of(used, batch["items"].value_lengths().to_numpy()))
+        used += len(items)
+    return {"span_of": table, "entries": heap}
+
+
+class Lists:
+    """Per list name, a span for each wanted anchor: positive into `hot`, negative into `cold`, 0 for no list."""
+
+    def __init__(self, hot: HotLists) -> None:
+        self._hot = hot
+        self.hot, self.cold = hot.entries, _NO_ENTRIES
+        self.spans: dict[str, Keys] = {}
+        self.look_ups = 0
+        self._missing: dict[str, tuple[str, int]] = {}
+
+    def want(self, name: str, anchors: Keys, key: str | None = None) -> None:
+        """Redis knows an item's list by the anchor's hash, and any other by its `key`."""
+        if name in self.spans:
+            return
+        spans = self.spans[name] = find_each(self._hot.span_of, anchors ^ _salt(name))
+        self.look_ups += len(anchors)
+        if name not in self._hot.whole:
+            for at in np.flatnonzero(spans == 0).tolist():
+                self._missing[f"{name}:{key or anchors[at]}"] = name, at
+
+    @property
+    def missing(self) -> list[str]:
+        """Fields of the lists' shelf in Redis."""
+        return list(self._missing)
+
+    def lacks(self, name: str) -> bool:
+        return any(name == each for each, _ in self._missing.values())
+
+    def supply(self, packed: Sequence[bytes | None]) -> None:
+        """Takes the values of `missing`."""
+        used = 0
+        for (name, at), value in zip(self._missing.values(), packed, strict=True):
+            length = len(value or b"") // SCORED_ITEM.itemsize
+            self.spans[name][at] = -span_of(used, length)
+            used += length
+        self.cold = np.frombuffer(b"".join(filter(None, packed)), SCORED_ITEM)
+        self._missing = {}
+
+
+_NO_ENTRIES = np.frombuffer(b"", SCORED_ITEM)
+_salt = cache(id_hash)

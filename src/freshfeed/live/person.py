@@ -1,0 +1,94 @@
+"""All that the funnel knows of a user: what the last night published, and what came since."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from freshfeed.bloom import Words
+from freshfeed.config import Profiles
+from freshfeed.live.cells import Cells, attributes_of, cells_of, merged
+from freshfeed.live.hashing import Keys, Records
+from freshfeed.live.labels import Label, text_key
+from freshfeed.live.user import UserState
+from freshfeed.store import SCORED_ITEM
+
+_PROFILE = {"categories": Label.CATEGORY, "tags": Label.TAG, "authors": Label.AUTHOR}
+_PREFIXES = {"category": Label.CATEGORY, "tag": Label.TAG, "author": Label.AUTHOR}
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    """The nightly part."""
+
+    history: Records  # SCORED_ITEM: the strongest items, strongest first
+    overflow: Words  # a Bloom filter of the others
+    interests: Keys
+    shares: NDArray[np.float64]
+    follows: Keys
+    cells: Cells
+
+    @classmethod
+    def of(cls, history: bytes | None = None, overflow: bytes | None = None, record: bytes | None = None) -> "Past":
+        """From the shelves of a version."""
+        person = orjson.loads(record or b"{}")
+        shares = {
+            text_key(text, kind): share
+            for name, kind in _PROFILE.items()
+            for text, share in person.get(name, {}).items()
+        }
+        times = person.get("times", {})
+        given = {"attributes": person.get("attributes"), "interests": {}}  # the shares above include its interests
+        return cls(
+            np.frombuffer(history or b"", SCORED_ITEM),
+            np.frombuffer(overflow or b"", np.int64),
+            np.fromiter(shares, np.int64, len(shares)),
+            np.fromiter(shares.values(), np.float64, len(shares)),
+            np.array([text_key(author, Label.AUTHOR) for author in person.get("follows", ())], np.int64),
+            cells_of(given, times, -math.inf),
+        )
+
+
+NO_PAST = Past.of()
+
+
+@dataclass(frozen=True, slots=True)
+class Person:
+    ids: tuple[str, ...] = ()  # as asked for, then its owner's if that is an alias; none for an anonymous request
+    state: UserState = field(default_factory=UserState)
+    past: Past = NO_PAST
+    cells: Cells = field(default_factory=dict)  # what the API was told of the user
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """By their names in lower case; of two spellings of a name, the later write."""
+        cells = merged(self.cells, self.past.cells)
+        by_time = dict(sorted(cells.items(), key=lambda named: named[1][0]))
+        return {name.strip().casefold(): value for name, value in attributes_of(by_time).items()}
+
+    def group(self, group_by: list[str]) -> str:
+        """As the nightly `groups` spells it."""
+        attributes = self.attributes
+        return ", ".join(
+            f"{name}={attributes[name.casefold()].lower()}" for name in group_by if name.casefold() in attributes
+        )
+
+    def long_term(self, config: Profiles) -> tuple[Keys, NDArray[np.float64]]:
+        """Label keys and shares: the nightly profile, and `interests` that the night has not taken in yet."""
+        past = self.past
+        interests: dict[str, Any] = merged(self.cells, past.cells)["interests"][1] if self.cells else {}
+        if not (total := sum(interests.values())):
+            return past.interests, past.shares
+        strongest = sorted(interests, key=interests.__getitem__, reverse=True)[: config.keep]
+        shares = {key: interests[name] / total for name in strongest for key in _interest_keys(name)}
+        return np.append(past.interests, list(shares)), np.append(past.shares, list(shares.values()))
+
+
+def _interest_keys(name: str) -> list[int]:
+    prefix, colon, text = name.partition(":")
+    if colon and prefix in _PREFIXES:
+        return [text_key(text, _PREFIXES[prefix])]
+    return [text_key(name, Label.CATEGORY), text_key(name, Label.TAG)]

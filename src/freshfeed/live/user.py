@@ -1,0 +1,148 @@
+"""A user's live state: a snapshot, and a short journal of what happened since.
+
+Every change is an append to the journal, and an entry means the same whether it is there once or twice. A long journal
+is folded into a new snapshot, which keeps the latest actions and served items exactly, the rest in Bloom filters.
+"""
+
+import os
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from freshfeed.bloom import Words
+from freshfeed.errors import FreshfeedError
+from freshfeed.live import seen
+from freshfeed.live.hashing import Records, kernel
+from freshfeed.store import MAX_FOLLOWS
+
+DAY = 86_400
+RECENT_ACTIONS, TODAY_ACTIONS, MAX_SERVED = 200, 500, 500
+MAX_JOURNAL = 48  # entries
+
+ENTRY = np.dtype([("key", "<i8"), ("time", "<u4"), ("kind", "<i2"), ("value", "<i2")])
+pack_entry = struct.Struct("<qIhh").pack
+# Up to SKIP, the key is an item; then a word or an author. The value is a weight in 32nds, or for SERVED the seconds
+# after which it lapses (-1: never). SERVED and IMPRESSION carry the time of arrival, and the others the event's own.
+SERVED, IMPRESSION, ACTION, APPROVAL, REJECTION, SKIP, SEARCH, FOLLOW, BLOCK = range(1, 10)
+WEIGHT_UNIT = 32
+
+FORMAT = 1
+_HEADER = struct.Struct("<HHI8s")  # format, entries in the snapshot, entries folded so far, a random name
+HEADER_BYTES = _HEADER.size
+FIRST_HEADER = _HEADER.pack(FORMAT, 0, 0, b"")
+
+
+class UserState(NamedTuple):
+    """Both parts start with the same header, which names the snapshot."""
+
+    snapshot: bytes = FIRST_HEADER
+    journal: bytes = FIRST_HEADER
+
+    @property
+    def header(self) -> bytes:
+        return self.journal[:HEADER_BYTES]
+
+    @property
+    def folded(self) -> int:
+        return int(_HEADER.unpack_from(self.journal)[2])
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.journal) > HEADER_BYTES + MAX_JOURNAL * ENTRY.itemsize
+
+    @property
+    def news(self) -> Records:
+        return np.frombuffer(self.journal, ENTRY, offset=HEADER_BYTES)
+
+    @property
+    def filters(self) -> Words:
+        return np.frombuffer(self.snapshot, np.int64, offset=self._entries_end)
+
+    @property
+    def entries(self) -> Records:
+        """Oldest first."""
+        entries = np.frombuffer(self.snapshot[HEADER_BYTES : self._entries_end] + self.journal[HEADER_BYTES:], ENTRY)
+        return entries.take(entries["time"].argsort(kind="stable"))
+
+    @property
+    def _entries_end(self) -> int:
+        stored_format, kept, _, _ = _HEADER.unpack_from(self.snapshot)
+        if stored_format != FORMAT:
+            raise FreshfeedError(f"Redis holds users of format {stored_format}, not {FORMAT}. Upgrade Freshfeed.")
+        return int(HEADER_BYTES + kept * ENTRY.itemsize)
+
+    def with_entries(self, entries: bytes) -> "UserState":
+        return UserState(self.snapshot, self.journal + entries)
+
+    def lacks(self, entries: Records, now: float) -> bytes:
+        """Those of the entries that have left no trace in this state."""
+        present, filters = set(self.entries.tolist()), self.filters
+        return _packed(
+            entry
+            for entry in entries.tolist()
+            if entry not in present and not (entry[2] <= IMPRESSION and seen.holds(filters, entry[0], now))
+        )
+
+    def folded_up(self, now: float, seen_seconds: int) -> "UserState":
+        """The same state with an empty journal."""
+        entries, news = self.entries, self.news
+        shown = (news["kind"] == IMPRESSION) & (news["time"] > now - seen_seconds)
+        met = news["key"][shown | ((news["kind"] >= ACTION) & (news["kind"] <= SKIP))]
+        filters = seen.added(self.filters, met, now, seen_seconds)
+        held = np.zeros(len(entries), np.bool_)
+        _mark_held(entries, filters, now, held)
+        served = entries[held]
+        if len(served) > MAX_SERVED:
+            overflow, served = np.split(served, [len(served) - MAX_SERVED // 2])
+            filters = seen.added(filters, overflow["key"].copy(), now, DAY)
+        last_impression = entries[entries["kind"] == IMPRESSION][-1:]
+        kept = last_impression.tobytes() + served.tobytes() + _latest_actions(entries[entries["kind"] >= ACTION], now)
+        header = _HEADER.pack(FORMAT, len(kept) // ENTRY.itemsize, self.folded + len(news), os.urandom(8))
+        return UserState(header + kept + filters.tobytes(), header)
+
+
+@kernel
+def reports_impressions(entries: Records, now: float) -> bool:
+    """Only then does a missing impression mean that an item was never shown."""
+    for at in range(len(entries) - 1, -1, -1):
+        if entries[at]["kind"] == IMPRESSION:
+            return bool(entries[at]["time"] > now - DAY)
+    return False
+
+
+@kernel
+def is_held(entry: np.void, reports: bool, now: float) -> bool:
+    """Whether this is a served item that still counts as recommended today."""
+    seconds = entry["value"] if reports and entry["value"] >= 0 else DAY
+    return bool(entry["kind"] == SERVED and now < entry["time"] + seconds)
+
+
+@kernel
+def _mark_held(entries: Records, filters: Words, now: float, held: Records) -> None:
+    reports = reports_impressions(entries, now)
+    for at in range(len(entries)):
+        held[at] = is_held(entries[at], reports, now) and not seen.holds(filters, entries[at]["key"], now)
+
+
+def _latest_actions(actions: Records, now: float) -> bytes:
+    """Per key and kind, the latest time and the weightiest value; for the keys that a profile window reads."""
+    kept: dict[tuple[int, int], tuple[int, int, int, int]] = {}
+    keys: set[int] = set()
+    authors: set[int] = set()
+    for entry in actions[::-1].tolist():
+        key, time, kind, value = entry
+        if key not in keys and len(keys) < (TODAY_ACTIONS if time > now - DAY else RECENT_ACTIONS):
+            keys.add(key)
+        if kind >= FOLLOW and len(authors) < MAX_FOLLOWS:
+            authors.add(key)
+        if key in keys or key in authors:
+            latest = kept.setdefault((key, kind), entry)
+            if abs(value) > abs(latest[3]):
+                kept[key, kind] = (*latest[:3], value)
+    return _packed(reversed(kept.values()))
+
+
+def _packed(entries: Iterable[tuple[int, int, int, int]]) -> bytes:
+    return b"".join([pack_entry(*entry) for entry in entries])

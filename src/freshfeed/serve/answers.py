@@ -1,0 +1,235 @@
+"""The routes that answer with items: the I/O around the funnel."""
+
+import os
+import time
+from contextlib import nullcontext, suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+from cachetools import TTLCache
+from fastapi import HTTPException
+
+from freshfeed.errors import FreshfeedError
+from freshfeed.events import id_hash
+from freshfeed.feed import funnel, related
+from freshfeed.feed.funnel import Json, Page, Trace
+from freshfeed.feed.plans import Plans
+from freshfeed.feed.query import Query
+from freshfeed.feed.ranking import Ranked
+from freshfeed.live.entries import served_entries
+from freshfeed.live.hot_lists import Lists
+from freshfeed.live.person import Person
+from freshfeed.serve import cursor as cursors
+from freshfeed.serve import metrics
+from freshfeed.serve.bodies import FeedBody, RankBody, SimilarQuery
+from freshfeed.serve.cursor import MAX_SHOWN, Cursor
+from freshfeed.serve.load import Load
+from freshfeed.serve.people import People
+from freshfeed.serve.producer import Producers
+from freshfeed.serve.redis_link import RedisDownError, RedisLink
+from freshfeed.serve.shared import View
+from freshfeed.store import Shelf, Store
+
+ATTEMPTS = 50  # each conflict means that another page of the same user went through
+RANKINGS, RANKING_SECONDS = 2000, 300
+# The rest of the deadline is for the sources in memory.
+_LISTS_SHARE_OF_DEADLINE = 2 / 3
+_ANONYMOUS = Person()
+
+
+class _Ranking(NamedTuple):
+    """Kept for a cursor's next page, which reuses it if nothing in `basis` has changed."""
+
+    basis: tuple[Any, ...]
+    ranked: Ranked
+    time: float
+
+
+class Answers:
+    def __init__(
+        self, plans: Plans, people: People, link: RedisLink, store: Store, producers: Producers, load: Load
+    ) -> None:
+        self._plans, self._people, self._link, self._store = plans, people, link, store
+        self._producers, self._load = producers, load
+        self._rankings: TTLCache[str, _Ranking] = TTLCache(RANKINGS, RANKING_SECONDS)
+
+    async def feed(self, body: FeedBody, view: View) -> Json:
+        cursor, body = cursors.decode(body)
+        if body.exclude:
+            cursor = cursor._replace(shown=np.append(cursor.shown, list(map(id_hash, body.exclude))))
+        trace = Trace()
+        async with self._people.lock(body.user_id) if body.user_id else nullcontext():
+            for _ in range(ATTEMPTS):
+                query, is_stale = await self._query(
+                    body,
+                    view,
+                    n=body.n,
+                    categories=body.categories,
+                    excluded=cursor.shown,
+                    offset=cursor.offset,
+                    tail=cursor.tail,
+                    width=self._load.width,
+                )
+                trace.done("user")
+                page, ranking = await self._page(query, view, cursor, body.explain, trace)
+                if body.dry_run or not body.user_id or not page.hashes:
+                    break
+                entries = served_entries(page.hashes, query.now, query.plan.feed.lapse_seconds)
+                try:
+                    if await self._people.commit(query.person, entries, query.now):
+                        break
+                except RedisDownError:
+                    self._people.remember(query.person.ids[-1], entries, query.now)
+                    is_stale = True
+                    break
+                metrics.CONFLICTS.inc()
+            else:
+                raise HTTPException(429, "Too many requests for this user at once. Send fewer.")
+        trace.done("commit")
+        answer = _answer(query, view, page.items, page.is_fallback, is_stale or bool(trace.skipped))
+        name = os.urandom(16).hex()
+        following = cursor.after(name, page.hashes)
+        if len(page.hashes) == body.n and len(following.shown) < MAX_SHOWN:
+            answer["cursor"] = cursors.encode(following, body)
+            if not answer["degraded"]:
+                self._rankings[name] = ranking
+        if body.explain:
+            answer["explain"] = _explained(trace, query)
+        if not body.dry_run:
+            self._log(answer, name, "feed", query)
+            _count(answer, trace, query)
+        return answer
+
+    async def rank(self, body: RankBody, view: View) -> Json:
+        query, is_stale = await self._query(body, view, categories=body.categories)
+        ordering = related.Ordering(query, view.world)
+        await self._fetch(ordering.lists, view, query)
+        answer = _answer(
+            query, view, ordering.rank(body.item_ids), ordering.is_fallback, is_stale or bool(ordering.lists.missing)
+        )
+        if not body.dry_run:
+            self._log(answer, os.urandom(16).hex(), "rank", query)
+        return answer
+
+    async def similar(self, body: SimilarQuery, view: View) -> Json:
+        world, anchor = view.world, np.array([id_hash(body.item_id)])
+        if body.list and body.list not in world.list_weights:
+            raise FreshfeedError(
+                f"No list named {body.list!r} is published. There are: {', '.join(world.list_weights) or 'none'}."
+            )
+        query, is_stale = await self._query(body, view, n=body.n, excluded=anchor)
+        name, lists = body.list or next(iter(world.list_weights), None), Lists(world.hot_lists)
+        if name:
+            lists.want(name, anchor)
+            await self._fetch(lists, view, query)
+        items = related.similar(query, world, body.item_id, lists, name)
+        if not items and world.items.is_whole and not world.items.row(body.item_id):
+            raise HTTPException(404, f"The item {body.item_id!r} is not in the catalogue.")
+        is_fallback = not any(item["source"] == name for item in items)
+        answer = _answer(query, view, items, is_fallback, is_stale or bool(lists.missing))
+        self._log(answer, os.urandom(16).hex(), "similar", query)
+        return answer
+
+    async def _query(self, body: FeedBody | RankBody | SimilarQuery, view: View, **more: Any) -> tuple[Query, bool]:
+        """And whether the user's state may be stale."""
+        plan, now = self._plans.plan(body.scene, body.user_id, body.arm), time.time()
+        person, is_stale = _ANONYMOUS, False
+        if body.user_id:
+            person, is_stale = await self._people.read(body.user_id, view.versions.get("lists"), now)
+        return Query(
+            person, plan, now, scene=body.scene, filter=body.filter or {}, context=body.context or {}, **more
+        ), is_stale
+
+    async def _page(
+        self, query: Query, view: View, cursor: Cursor, explain: bool, trace: Trace
+    ) -> tuple[Page, _Ranking]:
+        scope, needs = funnel.prepare(query, view.world)
+        trace.done("profile")
+        basis = (
+            view.numbers,
+            id(query.plan),
+            query.scene,
+            query.categories,
+            query.filter,
+            query.context,
+            query.person.cells,
+            scope.profile.digest,
+        )
+        ranking = self._rankings.pop(cursor.name, None) if cursor.name and not explain else None
+        if ranking and ranking.basis == basis and query.now < ranking.time + RANKING_SECONDS:
+            ranking = ranking._replace(ranked=funnel.still_admitted(scope, ranking.ranked))
+        else:
+            ranking = None
+        if not ranking or len(ranking.ranked.scores) < 2 * query.n:
+            trace.deadline = time.perf_counter() + query.plan.feed.deadline_ms / 1000
+            await self._fetch(scope.lists, view, query)
+            trace.done("lists")
+            ranking = _Ranking(basis, funnel.rank(scope, needs, trace), query.now)
+        page = funnel.page(scope, ranking.ranked, explain)
+        trace.done("display")
+        return page, ranking
+
+    async def _fetch(self, lists: Lists, view: View, query: Query) -> None:
+        """The lists that are not in memory. What does not come in time stays missing."""
+        missing, version = lists.missing, view.versions.get("lists")
+        metrics.of(metrics.LIST_LOOK_UPS, "memory").inc(lists.look_ups - len(missing))
+        if missing and not version:
+            lists.supply([None] * len(missing))
+        elif missing:
+            metrics.of(metrics.LIST_LOOK_UPS, "redis").inc(len(missing))
+            addresses = [self._store.address(str(version), Shelf.LISTS, field) for field in missing]
+            seconds = query.plan.feed.deadline_ms / 1000 * _LISTS_SHARE_OF_DEADLINE
+            with suppress(RedisDownError):
+                lists.supply(await self._link.fetch([(key, b"h" + field) for key, field in addresses], seconds))
+
+    def _log(self, answer: Json, request_id: str, route: str, query: Query) -> None:
+        answer["request_id"] = request_id
+        items = [
+            {
+                "item_id": item["item_id"],
+                "position": position,
+                "score": item["score"],
+                "source": item["source"],
+                "because": item["because"],
+                "slot": item.get("slot"),
+            }
+            for position, item in enumerate(answer["items"], query.offset + 1)
+        ]
+        record = {name: answer[name] for name in ("request_id", "fallback", "degraded", "arms", "versions")} | {
+            "time": datetime.fromtimestamp(query.now, UTC),
+            "route": route,
+            "user_id": next(iter(query.person.ids), None),
+            "scene": query.scene,
+            "items": items,
+        }
+        self._producers.log_page(orjson.dumps(record, option=orjson.OPT_UTC_Z))
+
+
+def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_degraded: bool) -> Json:
+    return {
+        "request_id": None,
+        "items": items,
+        "cursor": None,
+        "fallback": is_fallback,
+        "degraded": is_degraded,
+        "arms": query.plan.arms,
+        "versions": view.versions,
+    }
+
+
+def _explained(trace: Trace, query: Query) -> Json:
+    milliseconds = {stage: round(1000 * seconds, 3) for stage, seconds in trace.seconds.items()}
+    return {"recalled": trace.recalled, "skipped": trace.skipped, "milliseconds": milliseconds, "width": query.width}
+
+
+def _count(answer: Json, trace: Trace, query: Query) -> None:
+    metrics.of(metrics.PAGES, answer["fallback"], answer["degraded"], query.width < 1).inc()
+    for stage, seconds in trace.seconds.items():
+        metrics.of(metrics.STAGE_SECONDS, stage).observe(seconds)
+    for source, count in trace.recalled.items():
+        if count:
+            metrics.of(metrics.SOURCE_ITEMS, source).inc(count)
+    for source, reason in trace.skipped.items():
+        metrics.of(metrics.SOURCES_SKIPPED, source, reason).inc()

@@ -1,0 +1,133 @@
+"""A host's copy of the topic `changes` since the last publish, so that a takedown outlives a restart without Kafka."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from confluent_kafka import Consumer, TopicPartition
+
+from freshfeed.errors import FreshfeedError
+from freshfeed.eventlog import Log, Topic
+
+FORMAT = 1
+BATCH = 5000
+_KAFKA_SECONDS, _RECHECK_SECONDS = 3, 15
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS changes (topic_id TEXT, offset INT, key BLOB, value BLOB, UNIQUE (topic_id, offset));
+"""
+
+
+class Mark(NamedTuple):
+    """The offset below which something holds the topic of this id."""
+
+    topic_id: str = ""
+    offset: int = 0
+
+
+class Change(NamedTuple):
+    key: bytes
+    value: bytes
+
+
+class ChangeCopy:
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.Lock()
+        self._database = sqlite3.connect(path, timeout=60, check_same_thread=False)
+        self._database.executescript(_SCHEMA)
+        # 0 also says that this copy has never met Kafka.
+        [self.format] = self._database.execute("PRAGMA user_version").fetchone()
+        if self.format > FORMAT:
+            raise FreshfeedError(f"{path} has format {self.format}, not {FORMAT}. Upgrade Freshfeed, or delete it.")
+
+    def add(self, start: Mark, offsets: list[int], changes: list[Change]) -> None:
+        rows = [(start.topic_id, offset, *change) for offset, change in zip(offsets, changes, strict=True)]
+        with self._lock, self._database as database:
+            database.executemany("INSERT OR IGNORE INTO changes VALUES (?, ?, ?, ?)", rows)
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def end(self, topic_id: str | None = None) -> Mark:
+        """After the last change, of any topic or of this one."""
+        query = "SELECT topic_id, offset + 1 FROM changes WHERE topic_id = coalesce(?, topic_id) ORDER BY rowid DESC"
+        with self._lock:
+            return Mark(*self._database.execute(f"{query} LIMIT 1", [topic_id]).fetchone() or (topic_id or "", 0))
+
+    def since(self, mark: Mark, after: int = 0) -> Iterator[tuple[int, list[Change]]]:
+        """The changes that `mark` does not cover, in batches, each with a number to go on `after`."""
+        query = "SELECT rowid, key, value FROM changes WHERE rowid > ? AND NOT (topic_id = ? AND offset < ?)"
+        while True:
+            with self._lock:
+                rows = self._database.execute(f"{query} ORDER BY rowid LIMIT {BATCH}", [after, *mark]).fetchall()
+            if not rows:
+                return
+            after = rows[-1][0]
+            yield after, [Change(*row[1:]) for row in rows]
+
+    def trim(self, mark: Mark) -> None:
+        """Forget all before the last change that the lake holds. That one stays, so that rowids never go back."""
+        last = "SELECT max(rowid) FROM changes WHERE topic_id = ? AND offset < ?"
+        with self._lock, self._database as database:
+            database.execute(f"DELETE FROM changes WHERE rowid < ({last})", mark)
+
+
+class Tail:
+    """Follows the topic from a mark on. It finds Kafka whenever that comes up, and notices a topic made anew."""
+
+    def __init__(self, log: Log, copy: ChangeCopy, start: Mark) -> None:
+        self._log, self._copy, self._start = log, copy, start
+        self._consumer: Consumer | None = None
+        self._checked = -float("inf")
+        self.position = max(start, copy.end(start.topic_id or None), key=lambda mark: mark.offset)
+        self.end_at_connect: int | None = None
+        self.problem = ""
+
+    def poll(self) -> list[Change]:
+        """What is new, after it has been copied. Waits a moment for it."""
+        if time.monotonic() > self._checked + (_RECHECK_SECONDS if self._consumer else 1):
+            try:
+                self._connect()
+            except FreshfeedError as error:
+                self.problem = str(error)
+            self._checked = time.monotonic()
+        if self._consumer is None:
+            time.sleep(0.1)
+            return []
+        first = self._consumer.poll(0.1)
+        messages = [] if first is None else [first, *self._consumer.consume(BATCH, 0)]
+        if not (messages := [message for message in messages if not message.error()]):
+            return []
+        offsets = [message.offset() or 0 for message in messages]
+        if offsets[0] < self.position.offset:
+            self.position, self._checked = Mark(), -float("inf")
+            return []
+        changes = [Change(message.key() or b"", message.value() or b"") for message in messages]
+        self._copy.add(self.position, offsets, changes)
+        self.position = Mark(self.position.topic_id, offsets[-1] + 1)
+        return changes
+
+    def close(self) -> None:
+        if self._consumer:
+            with suppress(RuntimeError):
+                self._consumer.close()
+
+    def _connect(self) -> None:
+        log = self._log
+        log.ensure_topics(_KAFKA_SECONDS)
+        topic_id, [end] = log.ends(_KAFKA_SECONDS)[Topic.CHANGES]
+        if self._consumer and topic_id == self.position.topic_id:
+            return
+        [first] = log.starts(_KAFKA_SECONDS)[Topic.CHANGES].offsets
+        covered = self._start.offset if self._start.topic_id == topic_id else 0
+        self.close()
+        self.position = Mark(topic_id, max(first, covered, self._copy.end(topic_id).offset))
+        self._copy.add(self.position, [], [])
+        # It joins no group, though the client wants a name for one.
+        settings = {"group.id": f"{log.prefix}serve", "enable.auto.commit": False, "auto.offset.reset": "earliest"}
+        self._consumer = Consumer({**log.client, **settings, "fetch.error.backoff.ms": 100})
+        self._consumer.assign([TopicPartition(log.name(Topic.CHANGES), 0, self.position.offset)])
+        self.end_at_connect = end

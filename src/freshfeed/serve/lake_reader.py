@@ -1,0 +1,65 @@
+"""Reading the lake's serving tables without Spark."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+from deltalake import DeltaTable
+from deltalake.exceptions import TableNotFoundError
+
+from freshfeed.config import Settings
+from freshfeed.lake_format import FORMAT_KEY, STAMP_KEY, check_format
+from freshfeed.live.pool import PUBLISHED
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A table at one version."""
+
+    table: DeltaTable
+
+    @property
+    def name(self) -> str:
+        """Differs for each commit, even of a table that was deleted and written anew."""
+        return f"{self.table.metadata().id}/{self.table.version()}"
+
+    @property
+    def stamp(self) -> dict[str, Any]:
+        return dict(orjson.loads(self.table.metadata().configuration.get(STAMP_KEY, "{}")))
+
+    def batches(self, *columns: str) -> Iterator[pa.RecordBatch]:
+        yield from self.table.to_pyarrow_dataset().to_batches(columns=list(columns), batch_readahead=1)
+
+
+class LakeReader:
+    def __init__(self, settings: Settings) -> None:
+        self._url = settings.lake_url
+        self._options = {name: value.get_secret_value() for name, value in settings.lake.storage.items()}
+
+    def open(self, name: str, version: int | None = None) -> Snapshot | None:
+        path = f"{self._url}/{name}"
+        try:
+            table = DeltaTable(path, version, self._options)
+        except TableNotFoundError:
+            return None
+        check_format(path, table.schema().fields[0].metadata.get(FORMAT_KEY))
+        return Snapshot(table)
+
+
+def pool_table(pool: Snapshot) -> pa.Table:
+    converted = [
+        pa.record_batch([_in_seconds(batch[field.name]).cast(field.type) for field in PUBLISHED], PUBLISHED)
+        for batch in pool.batches(*PUBLISHED.names)
+    ]
+    return pa.Table.from_batches(converted, PUBLISHED)
+
+
+def _in_seconds(column: pa.Array) -> pa.Array:
+    if pa.types.is_timestamp(column.type):
+        return pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), 1e6)
+    if pa.types.is_map(column.type) and pa.types.is_timestamp(column.type.item_type):
+        return pa.MapArray.from_arrays(column.offsets, column.keys, _in_seconds(column.items))
+    return column

@@ -1,0 +1,132 @@
+"""The main process of `serve`: it listens, runs the loader, and keeps the workers alive."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+from filelock import FileLock
+from starlette.types import ASGIApp
+from uvicorn.supervisors import Multiprocess
+
+from freshfeed.config import Settings
+from freshfeed.errors import FreshfeedError
+from freshfeed.feed.plans import Plans
+from freshfeed.serve.guard import is_loopback
+from freshfeed.serve.loader import Loader
+from freshfeed.serve.metrics import FOLDER_VARIABLE
+from freshfeed.serve.warm_up import warm_up
+from freshfeed.serve.worker import Wiring
+from freshfeed.services.api_servers import server_folder
+from freshfeed.services.kafka_server import open_log
+from freshfeed.services.redis_server import open_store
+
+DRAIN_SECONDS = 20
+MAX_CONNECTIONS = 1500  # per worker; beyond them it answers 503 at once
+_LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": logging.WARNING},
+}
+
+
+def serve(settings: Settings, say: Callable[[str], None]) -> None:
+    """Until SIGTERM or SIGINT, after which open requests are finished."""
+    config = settings.serve
+    _check(settings)
+    with _listen(config.host, config.port) as listener, server_folder(settings.home) as folder:
+        say("Starting. The first time, this fetches Kafka and compiles the kernels, which takes a while.")
+        store, log = open_store(settings), open_log(settings)
+        loader = Loader(settings, folder, log, store)
+        os.environ[FOLDER_VARIABLE] = str(folder)
+        wiring = Wiring(settings, folder, log, store.url, _admin_key(settings, say), os.getpid())
+        supervisor = Multiprocess(_uvicorn_config(wiring), [listener])
+        host, port = listener.getsockname()[:2]
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        failed = threading.Event()
+
+        def announce() -> None:
+            while len(list(folder.glob("ready-*"))) < config.workers:
+                if loader.stopping.wait(0.02):
+                    return
+            say(f"Ready at {address}")
+
+        def fail() -> None:
+            failed.set()
+            supervisor.should_exit.set()
+
+        threading.Thread(target=announce, daemon=True).start()
+        loading = threading.Thread(target=loader.run, args=[warm_up, fail], daemon=True)
+        loading.start()
+        try:
+            supervisor.run()
+        finally:
+            loader.stopping.set()
+            loading.join(5)
+    if failed.is_set():
+        raise FreshfeedError("The server stopped, since its loader failed.")
+
+
+def _check(settings: Settings) -> None:
+    config = settings.serve
+    if not is_loopback(config.host) and not config.api_key:
+        raise FreshfeedError(
+            f"Others can reach {config.host or 'every address'}, so it needs an API key. Set FRESHFEED_SERVE__API_KEY."
+        )
+    if config.api_key and config.api_key == config.admin_key:
+        raise FreshfeedError("serve.admin_key must differ from serve.api_key.")
+    Plans(settings)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise FreshfeedError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Give another --host or --port."
+        ) from None
+
+
+def _admin_key(settings: Settings, say: Callable[[str], None]) -> str:
+    if settings.serve.admin_key:
+        return settings.serve.admin_key.get_secret_value()
+    path = settings.home / "admin.key"
+    with FileLock(Path(f"{path}.lock")):
+        path.touch(mode=0o600)
+        if not path.read_text().strip():
+            path.write_text(secrets.token_hex(24))
+    say(f"The key for admin calls is in {path}")
+    return path.read_text().strip()
+
+
+def _uvicorn_config(wiring: Wiring) -> uvicorn.Config:
+    return uvicorn.Config(
+        partial(_create_app, wiring),
+        factory=True,
+        workers=wiring.settings.serve.workers,
+        log_config=_LOGGING,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        lifespan="on",
+        limit_concurrency=MAX_CONNECTIONS,
+        timeout_keep_alive=75,  # longer than the usual load balancer's 60 s, so that it is the one to close
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_worker_healthcheck=60,
+    )
+
+
+def _create_app(wiring: Wiring) -> ASGIApp:
+    from freshfeed.serve.app import create_app  # only workers need the routes
+
+    return create_app(wiring)

@@ -1,0 +1,139 @@
+"""The folder through which a host's loader hands arrays to its workers, and the board that says which are current."""
+
+import itertools
+import shutil
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from freshfeed.config import Feedback, Settings
+from freshfeed.feed.query import World
+from freshfeed.feed.rules import Edit, Rulebook
+from freshfeed.live import catalogue, hot_lists
+from freshfeed.live.hashing import SLOT, Records
+
+
+class Part(IntEnum):
+    """Its place on the board holds the number of its current folder; 0 until there is one."""
+
+    CATALOGUE, LISTS, BLOCKS, RULES = range(4)
+
+
+# Further places: whether the loader has caught up, and the offset in `changes` below which it has applied all.
+READY, APPLIED, _PLACES = range(len(Part), len(Part) + 3)
+
+
+class Sharer:
+    """The loader's side."""
+
+    def __init__(self, folder: Path) -> None:
+        self.board = _open_board(folder, "w+")
+        self._folder, self._numbers = folder, itertools.count(1)
+        self._current: dict[Part, Draft] = {}
+
+    def draft(self, part: Part) -> "Draft":
+        number = next(self._numbers)
+
+        def switch(draft: Draft) -> None:
+            self.board[part] = number
+            self._current[part] = draft
+
+        return Draft(_folder_of(self._folder, part, number), switch)
+
+
+class Draft:
+    """A part that the loader is writing. It goes on writing to the arrays after it has shared them."""
+
+    def __init__(self, folder: Path, switch: Callable[["Draft"], None]) -> None:
+        self._folder, self._switch = folder, switch
+        folder.mkdir()
+        # Workers that have mapped the files keep them until they let go.
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+
+    def allocate(self, name: str, dtype: np.dtype, length: int) -> Records:
+        return np.memmap(self._folder / name, dtype, "w+", shape=length).view(np.ndarray)
+
+    def share(self, **about: Any) -> None:
+        (self._folder / "about.json").write_bytes(orjson.dumps(about))
+        self._switch(self)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """All parts at one moment, so that a request never mixes two versions."""
+
+    world: World
+    versions: dict[str, str]
+    feedback: Feedback
+    rules: dict[str, Edit]
+    edits: list[Edit]  # the latest, oldest first
+    numbers: bytes
+
+
+class Viewer:
+    """A worker's side."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.board = _open_board(folder, "r")
+        self._folder, self._settings = folder, settings
+        self._numbers = self.board[: len(Part)]
+        self._parts: dict[Part, tuple[int, Any, dict[str, Any]]] = {}
+        self._view: View | None = None
+
+    def view(self) -> View:
+        """Call once the board says READY."""
+        while self._view is None or self._view.numbers != self._numbers.tobytes():
+            with suppress(FileNotFoundError):  # replaced meanwhile
+                self._view = self._open(self._numbers.copy())
+        return self._view
+
+    def _open(self, numbers: Records) -> View:
+        for part in Part:
+            if self._parts.get(part, [0])[0] != numbers[part]:
+                folder = _folder_of(self._folder, part, numbers[part])
+                about = orjson.loads((folder / "about.json").read_bytes())
+                self._parts[part] = numbers[part], _OPENERS[part](folder, about), about
+        items, lists, blocks, (rules, edits, rulebook) = (self._parts[part][1] for part in Part)
+        night, settings = self._parts[Part.LISTS][2], self._settings
+        feedback = settings.feedback
+        if feedback.min_rating is None:
+            feedback = feedback.model_copy(update={"min_rating": night["min_rating"]})
+        world = World(settings, items, lists, dict(night["weights"]), blocks, rulebook)
+        versions = night["versions"] | self._parts[Part.CATALOGUE][2]["versions"]
+        return View(world, versions, feedback, rules, edits, numbers.tobytes())
+
+
+def _open_board(folder: Path, mode: Any) -> Records:
+    return np.memmap(folder / "board", np.int64, mode, shape=_PLACES).view(np.ndarray)
+
+
+def _folder_of(folder: Path, part: Part, number: int) -> Path:
+    return folder / f"{part.name.lower()}-{number}"
+
+
+def _mapped(folder: Path, dtypes: dict[str, Any]) -> dict[str, Records]:
+    return {name: np.memmap(folder / name, dtype, "r").view(np.ndarray) for name, dtype in dtypes.items()}
+
+
+def _rules(folder: Path, about: dict[str, Any]) -> tuple[dict[str, Edit], list[Edit], Rulebook]:
+    standing, edits = ([Edit(**each) for each in about[name]] for name in ("standing", "edits"))
+    return {edit.rule_id: edit for edit in standing}, edits, Rulebook([edit.rule for edit in standing if edit.rule])
+
+
+_OPENERS = {
+    Part.CATALOGUE: lambda folder, about: catalogue.Items(
+        _mapped(folder, catalogue.DTYPES), about["orders"], about["is_whole"]
+    ),
+    Part.LISTS: lambda folder, about: hot_lists.HotLists(
+        **_mapped(folder, hot_lists.DTYPES), whole=set(about["whole"])
+    ),
+    Part.BLOCKS: lambda folder, about: _mapped(folder, {"blocks": SLOT})["blocks"],
+    Part.RULES: _rules,
+}

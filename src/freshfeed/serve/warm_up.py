@@ -1,0 +1,51 @@
+"""Runs every kernel once on a toy world, with the types that real requests have, so that none compiles in a request."""
+
+import numpy as np
+
+from freshfeed.config import Settings
+from freshfeed.config.conditions import Condition
+from freshfeed.events import id_hash
+from freshfeed.feed import funnel, related
+from freshfeed.feed.plans import HOME, Plans
+from freshfeed.feed.query import Query, World
+from freshfeed.feed.rules import Rule, Rulebook
+from freshfeed.live import user
+from freshfeed.live.blocks import BlockWriter
+from freshfeed.live.catalogue import Items
+from freshfeed.live.hot_lists import HotLists, Lists, write_hot_lists
+from freshfeed.live.person import Person
+from freshfeed.live.pool import Pool
+
+_NOW = 1e9
+
+
+def warm_up() -> None:
+    settings = Settings.model_construct()  # the defaults, whatever the environment says
+    world = _toy_world(settings)
+    kinds = [user.ACTION, user.REJECTION, user.SERVED, user.IMPRESSION, user.FOLLOW]
+    entries = [user.pack_entry(id_hash(str(at)), int(_NOW), kinds[at % len(kinds)], 32) for at in range(10)]
+    state = user.UserState().with_entries(b"".join(entries))
+    folded = state.folded_up(_NOW, user.DAY)
+    folded.lacks(state.news, _NOW)
+    feed = settings.feed.model_copy(update={"fine": 1})
+    plan = Plans(settings.model_copy(update={"feed": feed})).plan(HOME, None)
+    query = Query(
+        Person(("reader",), folded), plan, _NOW, n=5, tail=np.ones(1, np.int64), filter={"a": Condition(any_of="b")}
+    )
+    scope, needs = funnel.prepare(query, world)
+    scope.lists.supply([None] * len(scope.lists.missing))
+    funnel.page(scope, funnel.still_admitted(scope, funnel.rank(scope, needs, funnel.Trace())))
+    funnel.rank(*funnel.prepare(Query(Person(), plan, _NOW, n=100), world), funnel.Trace())
+    related.Ordering(query, world).rank(["1", "unknown"])
+    related.similar(query, world, "1", Lists(world.hot_lists), None)
+
+
+def _toy_world(settings: Settings) -> World:
+    pool = Pool()
+    pool.merge({"item_id": str(at), "tags": ["tag"], "attributes": {"a": "b"}, "updated_at": _NOW} for at in range(40))
+    items = Items(pool.write(settings.index, _NOW).arrays, list(settings.index.orders), is_whole=True)
+    lists, blocks = write_hot_lists((), 0, 0), BlockWriter(0).table
+    for array in (*lists.values(), blocks):
+        array.flags.writeable = False
+    rules = Rulebook([Rule(action="pin", item_id="20", position=1), Rule(action="boost", tag="tag", factor=2)])
+    return World(settings, items, HotLists(**lists), {"list": 1}, blocks, rules)

@@ -1,0 +1,76 @@
+"""One worker process: its connections, and its life from warming up to draining."""
+
+import asyncio
+import gc
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from freshfeed.config import Settings
+from freshfeed.eventlog import Log
+from freshfeed.feed.plans import Plans
+from freshfeed.serve import shared
+from freshfeed.serve.answers import Answers
+from freshfeed.serve.intake import Intake
+from freshfeed.serve.load import Load
+from freshfeed.serve.people import People
+from freshfeed.serve.producer import Producers
+from freshfeed.serve.redis_link import RedisLink
+from freshfeed.serve.user_writes import UserWrites
+from freshfeed.serve.warm_up import warm_up
+from freshfeed.store import Store
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What the main process hands to each worker."""
+
+    settings: Settings
+    folder: Path
+    log: Log
+    redis_url: str = field(repr=False)
+    admin_key: str = field(repr=False)
+    loader_pid: int
+
+
+class Worker:
+    def __init__(self, wiring: Wiring) -> None:
+        settings = wiring.settings
+        self._wiring, self.is_ready = wiring, False
+        self.viewer = shared.Viewer(wiring.folder, settings)
+        self._link = RedisLink(wiring.redis_url, settings.serve.redis_timeout_ms / 1000)
+        self._producers, self._load = Producers(wiring.log), Load(settings.serve.busy_ms / 1000)
+        store, plans = Store(wiring.redis_url, settings.redis.prefix), Plans(settings)
+        people = People(self._link, store, settings)
+        self.answers = Answers(plans, people, self._link, store, self._producers, self._load)
+        self.intake = Intake(settings, plans, self.viewer, self._producers, people, UserWrites(self._link, people))
+
+    @asynccontextmanager
+    async def running(self, _: object) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in (self._start(), self._watch_loader())]
+            yield
+            for task in tasks:
+                task.cancel()
+        await self._link.client.aclose()
+        self._producers.close()
+
+    async def _start(self) -> None:
+        while not self.viewer.board[shared.READY]:
+            await asyncio.sleep(0.02)
+        await asyncio.to_thread(warm_up)  # from the cache that the main process has filled
+        self.viewer.view()
+        gc.freeze()  # else each full collection walks all of Numba's objects, for a tenth of a second
+        self.is_ready = True
+        (self._wiring.folder / f"ready-{os.getpid()}").touch()
+        await self._load.watch()
+
+    async def _watch_loader(self) -> None:
+        """A worker that outlived its loader would miss every takedown."""
+        while os.getppid() == self._wiring.loader_pid:
+            await asyncio.sleep(0.2)
+        self.is_ready = False
+        signal.raise_signal(signal.SIGTERM)
