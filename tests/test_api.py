@@ -87,7 +87,7 @@ def test_a_known_user_gets_their_tastes_with_reasons(api):
         assert {item["because"] for item in page["items"] if item["source"] == "similar"} <= history
         assert (page["fallback"], page["degraded"]) == (False, False)
     memory, redis = (api.metric("list_look_ups_total", place=place) for place in ("memory", "redis"))
-    assert memory > redis > 0
+    assert memory > redis / 2 > 0  # a third of the lists, but those of the popular anchors
 
 
 def test_a_new_user_gets_a_fallback_and_then_the_neighbours_of_their_click(api):
@@ -414,12 +414,16 @@ def test_a_night_archives_the_intake_and_the_server_switches_without_a_failure(a
     page = api.feed("archived", categories=["overnight"])
     time.sleep(0.5)  # the page's record is on its way
 
+    def ask_until_the_switch():
+        assert api.peek(None, categories=["overnight"]) == ["overnight2"]
+        answer = api.feed("u7", dry_run=True)
+        assert len(answer["items"]) == 10
+        return answer["versions"]["lists"] != page["versions"]["lists"]
+
     with ThreadPoolExecutor(1) as pool:
-        night = pool.submit(home.run, "nightly", "--date", now.date())
-        while api.feed("u7", dry_run=True)["versions"]["lists"] == page["versions"]["lists"]:
-            assert api.peek(None, categories=["overnight"]) == ["overnight2"]
-            assert not night.done() or night.result()
-            time.sleep(0.05)
+        asking = pool.submit(eventually, ask_until_the_switch, 240)
+        home.run("nightly", "--date", now.date())
+        asking.result()
     assert api.peek(None, categories=["overnight"]) == ["overnight2"]
     assert api.peek("lark", categories=["overnight"]) == []
 

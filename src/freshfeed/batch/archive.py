@@ -11,7 +11,6 @@ from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, NoReturn
 
-import redis
 from pyspark.errors import StreamingQueryException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -61,13 +60,13 @@ class Archive:
             self._run(availableNow=True)
 
     def follow(self) -> NoReturn:
-        """Archive a batch every `kafka.archive_seconds`, through outages of Kafka and Redis."""
+        """Archive a batch every `kafka.archive_seconds`, through outages of Kafka."""
         while True:
             try:
                 self._log.ensure_topics(TIMEOUT_SECONDS)
                 self._resume()
                 self._run(processingTime=f"{round(self._settings.kafka.archive_seconds * 1000)} milliseconds")
-            except (FreshfeedError, redis.RedisError) as error:
+            except FreshfeedError as error:
                 self._say(f"The archive starts again in {WATCH_SECONDS} s. {error}")
                 time.sleep(WATCH_SECONDS)
 

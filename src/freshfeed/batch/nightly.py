@@ -16,7 +16,7 @@ from freshfeed.batch.publish import publish
 from freshfeed.batch.turns import turn
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.lake import EVENTS, FEEDBACK, ITEM_STATS, LISTS, POPULAR, Lake
+from freshfeed.lake import EVENTS, FEEDBACK, ITEM_STATS, LISTS, POPULAR, PUBLISHED, Lake
 from freshfeed.lists import item_lists, item_stats, popular_lists
 from freshfeed.profiles import groups, implicit_feedback, merge_aliases
 from freshfeed.profiles.feedback import weighed
@@ -30,9 +30,12 @@ def import_inputs(spark: SparkSession, settings: Settings, day: date | None = No
     """Catch the archive up, then read each input from shortly before where the log ended, to leave no gap."""
     importer = Importer(spark, settings)
     counts = events_per_day(importer.lake.read(EVENTS)) if settings.record_inputs else {}
+    # The API's events carry the log's end on through a missed night, but not the published day.
+    published = date.fromisoformat(importer.lake.stamp(PUBLISHED).get("day", str(date.max))) if counts else date.max
     catch_up(spark, settings, say)
     for name, config in settings.record_inputs.items():
-        first = min(last_real_day(counts), day or date.max) - timedelta(days=config.lookback_days) if counts else None
+        lookback = timedelta(days=config.lookback_days)
+        first = min(last_real_day(counts), published, day or date.max) - lookback if counts else None
         with turn(settings):
             summary = importer.input(name, first, day, say)
         say(f"{name}: {summary.rows:,} rows read, {summary.stored:,} stored, {summary.rejected:,} in quarantine")

@@ -46,12 +46,17 @@ def jars(
 
 def down(context: typer.Context) -> None:
     """Stop all that this home started. Its data stays, and the next command starts it again."""
+    from freshfeed.services.api_servers import stop_servers
     from freshfeed.services.kafka_server import PrivateKafka
 
     settings = context.obj.settings
-    stopped = {"Redis": PrivateRedis(settings.home).stop(), "Kafka": PrivateKafka(settings).stop()}
+    stopped = {
+        "the API": stop_servers(settings.home),
+        "the private Redis": PrivateRedis(settings.home).stop(),
+        "the private Kafka": PrivateKafka(settings).stop(),
+    }
     names = " and ".join(name for name, was_running in stopped.items() if was_running)
-    print(f"Stopped the private {names}." if names else "Nothing was running.")
+    print(f"Stopped {names}." if names else "Nothing was running.")
 
 
 def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
