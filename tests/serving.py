@@ -73,9 +73,9 @@ class Api:
     def similar(self, item_id, **query):
         return self.call("GET", "/v1/similar", params={"item_id": item_id, **query})
 
-    def act(self, user_id, kind, *item_ids, **more):
+    def act(self, user_id, kind, *item_ids, status=200, **more):
         event = {"user_id": user_id, "type": kind, "time": time.time(), **more}
-        return self.post("events", [event | {"item_id": item_id} for item_id in item_ids] or event)
+        return self.post("events", [event | {"item_id": item_id} for item_id in item_ids] or event, status)
 
     def admin(self, method, route="rules", status=200, **more):
         key = (self.home.path / "admin.key").read_text()

@@ -55,7 +55,7 @@ def down(context: typer.Context) -> None:
         "the private Redis": PrivateRedis(settings.home).stop(),
         "the private Kafka": PrivateKafka(settings).stop(),
     }
-    names = " and ".join(name for name, was_running in stopped.items() if was_running)
+    names = ", ".join(name for name, was_running in stopped.items() if was_running)
     print(f"Stopped {names}." if names else "Nothing was running.")
 
 

@@ -188,7 +188,7 @@ def _scan_chains(
 @kernel
 def _scan_rows(catalogue: Catalogue, gate: Gate, found: Found, source: int, quota: int) -> int:
     first = found.end[0]
-    for row in range(1, 0 if gate.is_shut else catalogue.rows[0]):
+    for row in range(1, 0 if gate.is_shut else catalogue.counts[0]):
         if found.end[0] - first == quota:
             break
         _offer(catalogue, gate, found, row, source, 0, 0.0)

@@ -26,7 +26,7 @@ def similar(query: Query, world: World, item_id: str, lists: Lists, name: str | 
     recall, anchor = Recall(items, gate, query.n), Seeds(np.array([id_hash(item_id)]), np.ones(1))
     found = []
     if name:
-        recall.from_blend(blend(lists, {name: 1}, anchor), 0, query.n, 1)
+        recall.from_blend(blend(lists, {name: 1}, anchor), 0, query.n, 1.0)
         found = [
             describe(items, each, score, name, (item_id, items.name(row)[1]))
             for each, _, _, score in recall.candidates.tolist()
@@ -38,7 +38,7 @@ def similar(query: Query, world: World, item_id: str, lists: Lists, name: str | 
     order, quota = np.argsort(-rarity, kind="stable"), _LABEL_CANDIDATES + query.n
     alike = Recall(items, gate, 2 * quota)
     for chain_order in ("hot", "new"):
-        alike.from_chains(Seeds(tokens[order], rarity[order]), chain_order, 0, quota, 1)
+        alike.from_chains(Seeds(tokens[order], rarity[order]), chain_order, 0, quota, 1.0)
     others = alike.candidates[~np.isin(alike.candidates["row"], recall.candidates["row"])]
     weight_of = dict(zip(tokens.tolist(), (rarity / rarity.sum()).tolist(), strict=True))
     labels = [

@@ -45,7 +45,7 @@ class Catalogue(NamedTuple):
     attributes: Records
     chain_of: NDArray[np.int64]  # [token * orders + order] -> span of `chains`
     chains: NDArray[np.int32]  # rows, best first
-    rows: NDArray[np.int64]  # one number: how many are in use
+    counts: NDArray[np.int64]  # the rows in use, and the items
 
 
 DTYPES = {
@@ -57,7 +57,7 @@ DTYPES = {
     "attributes": ATTRIBUTE,
     "chain_of": np.dtype("<i8"),
     "chains": np.dtype("<i4"),
-    "rows": np.dtype("<i8"),
+    "counts": np.dtype("<i8"),
     "names": NAME,
     "text": np.dtype("u1"),
 }
@@ -77,7 +77,7 @@ class Items:
         self._token_texts = self.arrays.tokens["text"]
 
     def __len__(self) -> int:
-        return int(self.arrays.rows[0]) - 1
+        return int(self.arrays.counts[1])
 
     def row(self, item_id: str) -> int:
         return find(self.arrays.row_of, id_hash(item_id))

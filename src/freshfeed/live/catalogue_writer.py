@@ -33,7 +33,7 @@ class CatalogueWriter:
             "chain_of": room["tokens"] * len(index.orders),
             # A chain doubles as it grows, so with the places that it has left it takes under four times its length.
             "chains": 4 * room["labels"] * len(index.orders),
-            "rows": 1,
+            "counts": 2,
         }
         self.arrays = {name: allocate(name, dtype, lengths[name]) for name, dtype in DTYPES.items()}
         self._room, self._used = room, dict.fromkeys([*room, "chains"], 1)
@@ -55,16 +55,20 @@ class CatalogueWriter:
         """Add or replace items. A reader sees each as it was, not at all, or as it will be."""
         self._promised_labels += batch.needs["labels"]
         rows = find_each(self.arrays["row_of"], batch.hashes)
-        is_new = rows == 0
+        known, records = rows > 0, self.arrays["items"]
+        # A sync that writes every field again does not make an item new; only `published_at` changes its age.
+        born = np.where(known & np.isinf(batch.since), records["born"][rows], batch.born)
+        # Chains are sorted by their rows' scores, so an item whose score changes leaves its row behind.
+        is_new = ~known | (born != records["born"][rows])
+        records["until"][rows] = 0
         rows[is_new] = self._take("items", int(is_new.sum()))
         tokens = {each.kind: self._tokens(each)[each.codes] for each in batch.labellings}
         owners = {each.kind: each.owners for each in batch.labellings}
         labels, counts = _by_owner(tokens, owners, [Label.AUTHOR, Label.CATEGORY, Label.TAG], len(rows))
         fields = {
-            "until": 0,
             "hash": batch.hashes,
             "since": batch.since,
-            "born": batch.born,
+            "born": born,
             "author": _first(tokens[Label.AUTHOR], owners[Label.AUTHOR], len(rows)),
             "category": _first(tokens[Label.CATEGORY], owners[Label.CATEGORY], len(rows)),
             "popularity": np.log1p(batch.popularity) / self._top_popularity,
@@ -76,9 +80,9 @@ class CatalogueWriter:
         names["id"][rows], names["title"][rows] = self._append_text(batch.ids), self._append_text(batch.titles)
         names["written"][rows] = batch.written
         for name, values in [*fields.items(), ("until", batch.until)]:
-            self.arrays["items"][name][rows] = values
+            records[name][rows] = values
         put_each(self.arrays["row_of"], batch.hashes, rows)
-        self.arrays["rows"][0] = self._used["items"]
+        self.arrays["counts"][:] = self._used["items"], self.arrays["counts"][1] + (~known).sum()
         self._link(batch, rows, is_new, *_by_owner(tokens, owners, list(Label), len(rows)), now)
 
     def _link(
@@ -87,13 +91,11 @@ class CatalogueWriter:
         """Put the items that can still be served into the chains of their labels, in every order."""
         np.add.at(self.arrays["tokens"]["items"], tokens[np.repeat(is_new, counts)], np.int32(1))
         spans, servable = spans_of(0, counts), np.flatnonzero(batch.until > now)
-        orders = len(self._index.orders)
+        orders, born = len(self._index.orders), self.arrays["items"]["born"][rows]
         for place, order in enumerate(self._index.orders.values()):
             # The logarithm of a score that halves with age, less the present time: it never needs an update.
             # Without a half-life, age only breaks ties.
-            scores = order.popularity * np.log2(1 + batch.popularity) + batch.born / 3600 / (
-                order.half_life_hours or 1e12
-            )
+            scores = order.popularity * np.log2(1 + batch.popularity) + born / 3600 / (order.half_life_hours or 1e12)
             self._scores[place, rows] = scores
             best_first = servable[np.argsort(-scores[servable], kind="stable")]
             self._used["chains"] = _insert_each(
@@ -162,15 +164,14 @@ def _insert_each(
         row = rows[item]
         for entry in range(*bounds(spans[item])):
             start, end = bounds(chain_of[tokens[entry] * orders])
-            hole = end if is_new[item] else start
+            length, hole = end - start, end if is_new[item] else start
             while hole < end and chains[hole] != row:
                 hole += 1
-            length = end - start
-            if hole == end and length == longest:
+            if hole < end or (length == longest and scores[chains[end - 1]] >= scores[row]):
+                continue
+            if length == longest:
                 hole -= 1
-                if scores[chains[hole]] >= scores[row]:
-                    continue
-            elif hole == end:
+            else:
                 if length & (length - 1) == 0:  # full: move to a place twice the size
                     for at in range(length):
                         chains[used + at] = chains[start + at]
@@ -179,9 +180,6 @@ def _insert_each(
             while hole > start and scores[chains[hole - 1]] < scores[row]:
                 chains[hole] = chains[hole - 1]
                 hole -= 1
-            while hole + 1 < end and scores[chains[hole + 1]] > scores[row]:
-                chains[hole] = chains[hole + 1]
-                hole += 1
             chains[hole] = row
             chain_of[tokens[entry] * orders] = span_of(start, end - start)
     return used

@@ -18,7 +18,7 @@ from freshfeed.live.item_batch import RECORD, ItemBatch
 
 Record = dict[str, Any]
 # The pool's table with times as Unix seconds. A row with only a hash is an item that the pool left out.
-PUBLISHED = pa.schema(
+POOL_SCHEMA = pa.schema(
     [
         *[field for field in RECORD if not field.name.endswith("_written")],
         ("hash", pa.int64()),
@@ -31,7 +31,7 @@ _NEVER = -1e300  # finite, so that JSON holds it
 
 class Pool:
     def __init__(self, published: pa.Table | None = None) -> None:
-        table = PUBLISHED.empty_table() if published is None else published
+        table = POOL_SCHEMA.empty_table() if published is None else published
         is_inside = table["item_id"].is_valid()
         self._outside: Keys = np.sort(table["hash"].filter(pc.invert(is_inside)).to_numpy())
         self._table = table.filter(is_inside).sort_by([("priority", "descending"), ("hash", "ascending")])

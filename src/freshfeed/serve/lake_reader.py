@@ -11,8 +11,9 @@ from deltalake import DeltaTable
 from deltalake.exceptions import TableNotFoundError
 
 from freshfeed.config import Settings
-from freshfeed.lake_format import FORMAT_KEY, STAMP_KEY, check_format
-from freshfeed.live.pool import PUBLISHED
+from freshfeed.errors import FreshfeedError
+from freshfeed.lake_format import ARCHIVED, FORMAT_KEY, ITEMS, POOL, PUBLISHED, STAMP_KEY, check_format
+from freshfeed.live.pool import POOL_SCHEMA
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,23 @@ class LakeReader:
         check_format(path, table.schema().fields[0].metadata.get(FORMAT_KEY))
         return Snapshot(table)
 
+    def check_is_servable(self) -> None:
+        """A lake from before the API has items and lists, but not the tables that say which may be served."""
+        items, pool, archived, published = map(self.open, (ITEMS, POOL, ARCHIVED, PUBLISHED))
+        # Items that only the archive has stored are all in Kafka too.
+        if (items and not pool and not archived) or (published and "tables" not in published.stamp):
+            raise FreshfeedError(
+                "The lake lacks the tables that the API serves from. Run `freshfeed nightly` once; "
+                "or, if there are no events yet, `freshfeed import items` again."
+            )
+
 
 def pool_table(pool: Snapshot) -> pa.Table:
     converted = [
-        pa.record_batch([_in_seconds(batch[field.name]).cast(field.type) for field in PUBLISHED], PUBLISHED)
-        for batch in pool.batches(*PUBLISHED.names)
+        pa.record_batch([_in_seconds(batch[field.name]).cast(field.type) for field in POOL_SCHEMA], POOL_SCHEMA)
+        for batch in pool.batches(*POOL_SCHEMA.names)
     ]
-    return pa.Table.from_batches(converted, PUBLISHED)
+    return pa.Table.from_batches(converted, POOL_SCHEMA)
 
 
 def _in_seconds(column: pa.Array) -> pa.Array:

@@ -40,7 +40,6 @@ class Loader:
         self._marks = {lake_format.POOL: Mark(), lake_format.PUBLISHED: Mark()}
         self._version: str | None = None
         self.stopping = threading.Event()
-        self._check_age()
 
     def run(self, on_ready: Callable[[], None], on_failure: Callable[[], None]) -> None:
         """Until `stopping` is set. A server whose loader has failed must stop, since it would miss takedowns."""
@@ -165,15 +164,3 @@ class Loader:
         if snapshot := self._lake.open(name, version):
             return snapshot
         raise FreshfeedError(f"The table {name} of the published version is gone. Run `freshfeed nightly`.")
-
-    def _check_age(self) -> None:
-        """A lake from before the API has items and lists, but not the tables that say which may be served."""
-        published, lake = self._lake.open(lake_format.PUBLISHED), self._lake
-        lacks_pool = lake.open(lake_format.ITEMS) and not (
-            lake.open(lake_format.POOL) or lake.open(lake_format.ARCHIVED)
-        )
-        if lacks_pool or (published and "tables" not in published.stamp):
-            raise FreshfeedError(
-                "The lake lacks the tables that the API serves from. Run `freshfeed nightly` once; "
-                "or, if there are no events yet, `freshfeed import items` again."
-            )

@@ -38,6 +38,7 @@ class Copy:
     version: str | None = None  # that `owner` and `past` were read from
     owner: str | None = None
     past: Past = NO_PAST
+    is_cut_off: bool = False  # the last read failed, so `state` is not what Redis holds
 
     @property
     def size(self) -> int:
@@ -79,6 +80,8 @@ class People:
         """Record a page, unless it conflicts with one that came since `person` was read. Raises RedisDownError."""
         user_id = person.ids[-1]
         copy = self._copy(user_id)
+        if copy.is_cut_off:
+            raise RedisDownError
         if not (journal := await self.journals.commit(copy.keys, person.state.journal, page)):
             return False
         copy.state = UserState(person.state.snapshot, journal)
@@ -159,8 +162,9 @@ class People:
             copy.state = (
                 stored if stored.journal.startswith(copy.state.journal) else await self._mended(copy, stored, now)
             )
+            copy.is_cut_off = False
         except RedisDownError:
-            is_stale = True
+            is_stale = copy.is_cut_off = True
         self._keep(user_id, copy)
         return copy, is_stale
 

@@ -18,6 +18,7 @@ from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed.plans import Plans
 from freshfeed.serve.guard import is_loopback
+from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.loader import Loader
 from freshfeed.serve.metrics import FOLDER_VARIABLE
 from freshfeed.serve.warm_up import warm_up
@@ -83,6 +84,7 @@ def _check(settings: Settings) -> None:
     if config.api_key and config.api_key == config.admin_key:
         raise FreshfeedError("serve.admin_key must differ from serve.api_key.")
     Plans(settings)
+    LakeReader(settings).check_is_servable()
 
 
 def _listen(host: str, port: int) -> socket.socket:

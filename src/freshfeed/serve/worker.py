@@ -63,7 +63,9 @@ class Worker:
             await asyncio.sleep(0.02)
         await asyncio.to_thread(warm_up)  # from the cache that the main process has filled
         self.viewer.view()
-        gc.freeze()  # else each full collection walks all of Numba's objects, for a tenth of a second
+        # A full collection walks every user's copy and all of Numba's objects, and would stall pages for 100 ms.
+        gc.freeze()
+        gc.set_threshold(700, 10, 10_000)
         self.is_ready = True
         (self._wiring.folder / f"ready-{os.getpid()}").touch()
         await self._load.watch()

@@ -1,13 +1,13 @@
 """The API servers of a home: a folder for each while it runs, by which `down` finds it."""
 
+import fcntl
 import os
 import shutil
 import signal
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 STOP_SECONDS = 40
 
@@ -18,17 +18,15 @@ def server_folder(home: Path) -> Iterator[Path]:
     root = home / "serve"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = root / str(os.getpid())
-    with FileLock(root / "start.lock"):
-        for other in root.glob("[0-9]*"):
-            if not _is_running(other):
-                shutil.rmtree(other, ignore_errors=True)
-        folder.mkdir()
-        lock = FileLock(folder / "lock").acquire()
-    try:
-        with lock:
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with ExitStack() as running:
+        with _locked(root, fcntl.LOCK_EX):
+            for other in root.glob("[0-9]*"):
+                if not _is_running(other):
+                    shutil.rmtree(other, ignore_errors=True)
+            folder.mkdir()
+            running.enter_context(_locked(folder, fcntl.LOCK_EX))
+        running.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
 
 
 def stop_servers(home: Path) -> bool:
@@ -37,14 +35,26 @@ def stop_servers(home: Path) -> bool:
     for folder in running:
         with suppress(ProcessLookupError):
             os.kill(int(folder.name), signal.SIGTERM)
-    for folder in running:
-        _is_running(folder, STOP_SECONDS)
+    deadline = time.monotonic() + STOP_SECONDS
+    while any(map(_is_running, running)) and time.monotonic() < deadline:
+        time.sleep(0.02)
     return bool(running)
 
 
-def _is_running(folder: Path, patience: float = 0) -> bool:
+def _is_running(folder: Path) -> bool:
     try:
-        with FileLock(folder / "lock", timeout=patience):
-            return False
-    except Timeout:
+        with suppress(FileNotFoundError), _locked(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            pass
+    except BlockingIOError:
         return True
+    return False
+
+
+@contextmanager
+def _locked(folder: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,111 @@
+"""The catalogue and its index, against plain dictionaries."""
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+from worlds import DAY, NOW, Site
+
+from freshfeed.config import Settings
+from freshfeed.events import id_hash
+from freshfeed.feed.gate import gate_for
+from freshfeed.feed.plans import HOME
+from freshfeed.feed.profile import Seeds
+from freshfeed.feed.query import Query
+from freshfeed.feed.recall import Recall
+from freshfeed.live import catalogue_writer
+from freshfeed.live.labels import Label
+from freshfeed.live.person import Person
+from freshfeed.live.pool import POOL_SCHEMA, Pool
+from freshfeed.serve.changes import Change
+from freshfeed.serve.keepers import BlockKeeper, ItemKeeper
+from freshfeed.serve.shared import Part, Sharer
+
+TAGS = ["a", "b", "c"]
+WRITE = st.fixed_dictionaries(
+    {"item_id": st.integers(0, 25).map("v{}".format)},
+    optional={
+        "tags": st.lists(st.sampled_from(TAGS), unique=True),
+        "hidden": st.booleans(),
+        "published_at": st.integers(1, 10**6).map(lambda age: NOW - age),
+    },
+)
+
+
+def chain(site, tag, order, quota=100, person=None):
+    query = Query(person or Person(), site.plans.plan(HOME, None), NOW)
+    recall = Recall(site.items, gate_for(query, site.world, query.person.state.entries), quota)
+    recall.from_chains(Seeds(np.array([site.items.token(tag, Label.TAG)]), np.ones(1)), order, 0, quota, 1.0)
+    return [site.items.name(row)[0] for row in recall.candidates["row"]]
+
+
+@hypothesis_settings(max_examples=40)
+@given(st.lists(st.lists(WRITE, min_size=1, max_size=6), max_size=8))
+def test_chains_hold_the_servable_items_of_their_label_in_order(batches):
+    records = {f"v{at}": {"item_id": f"v{at}", "tags": [TAGS[at % 3]], "published_at": NOW - at} for at in range(10)}
+    site = Site(list(records.values()))
+    for batch in batches:
+        site.write(*batch)
+        for write in batch:
+            records[write["item_id"]] = records.get(write["item_id"], {}) | write
+    for tag in TAGS:
+        expected = {
+            name: each for name, each in records.items() if tag in each.get("tags", ()) and not each.get("hidden")
+        }
+        newest, hottest = chain(site, tag, "new"), chain(site, tag, "hot")
+        assert sorted(newest) == sorted(hottest) == sorted(expected)
+        times = [expected[name].get("published_at", NOW) for name in newest]
+        assert times == sorted(times, reverse=True)
+        popularity = [max(10 - int(name[1:]), 0) for name in hottest]
+        assert popularity == sorted(popularity, reverse=True)
+
+
+def test_a_chain_is_cut_off_and_seen_items_use_no_quota():
+    items = [{"item_id": f"v{at}", "tags": ["a"], "published_at": NOW - DAY + at} for at in range(30)]
+    site = Site(items, index={"chain_length": 8})
+    assert chain(site, "a", "hot") == [f"v{at}" for at in range(8)]
+    site.write({"item_id": "new", "tags": ["a"]})
+    assert chain(site, "a", "new") == ["new", *(f"v{at}" for at in range(29, 22, -1))]
+    assert chain(site, "a", "hot", 3, site.person(("impression", "v0"), ("click", "v2"))) == ["v1", "v3", "v4"]
+
+
+def test_hiding_an_item_leaves_the_chains_as_they_are():
+    site = Site([{"item_id": f"v{at}", "tags": ["a"]} for at in range(3)])
+    before = site.writer.arrays["chains"][:1000].copy()
+    site.write({"item_id": "v1", "hidden": True})
+    assert chain(site, "a", "hot") == ["v0", "v2"]
+    assert (site.writer.arrays["chains"][:1000] == before).all()
+
+
+def test_a_write_does_not_bring_in_an_item_that_the_pool_left_out():
+    pool = Pool(pa.Table.from_pylist([{"hash": id_hash("maybe hidden")}], POOL_SCHEMA))
+    merged = pool.merge({"item_id": name, "title": "new", "updated_at": NOW} for name in ("maybe hidden", "unknown"))
+    assert ([record["item_id"] for record in merged], pool.is_whole) == (["unknown"], False)
+
+
+def test_a_full_catalogue_is_rebuilt_larger_and_shared(tmp_path, monkeypatch):
+    monkeypatch.setitem(catalogue_writer._SPARE, "items", 10)
+    sharer = Sharer(tmp_path)
+    keeper = ItemKeeper(Pool(), "", Settings(), sharer.draft)
+    keeper.share()
+    for at in range(0, 100, 5):
+        keeper.apply(
+            [Change(b"items", b'{"item_id": "v%d"}' % each) for each in range(at, at + 5)] + [Change(b"items", b"{")]
+        )
+    assert [keeper.items.name(keeper.items.row(f"v{at}"))[0] for at in range(100)] == [f"v{at}" for at in range(100)]
+    assert sharer.board[Part.CATALOGUE] > 1
+    assert [folder.name for folder in tmp_path.glob("catalogue-*")] == [f"catalogue-{sharer.board[Part.CATALOGUE]}"]
+
+
+def test_the_table_of_blocks_grows_and_keeps_the_last_word(tmp_path):
+    site, sharer = Site([{"item_id": "v0", "author_id": "author"}]), Sharer(tmp_path)
+    keeper = BlockKeeper(None, sharer.draft)
+    keeper.share()
+    said = b'{"user_id": "u%d", "type": "%s", "item_id": "v0", "time": %d}'
+    keeper.apply([Change(b"events", said % (at, b"follow", NOW + at % 2 * 9)) for at in range(10)], site.items)
+    keeper.apply([Change(b"events", said % (at, b"block", NOW + 1)) for at in range(20_000)], site.items)
+    table = np.fromfile(tmp_path / f"blocks-{sharer.board[Part.BLOCKS]}" / "blocks", site.world.blocks.dtype)
+    table.flags.writeable = False
+    object.__setattr__(site.world, "blocks", table)
+    assert [site.ids(Person((f"u{at}",))) for at in (0, 1, 19_999, 20_000)] == [[], ["v0"], [], ["v0"]]
