@@ -114,8 +114,8 @@ def measure(home: Path) -> None:
         for user in heavy:
             load(batches(np.full(100_000, user), clicked[:100_000], types[:100_000]), 100_000 // BATCH, connections=1)
         typical = [next(fresh_users) for _ in range(5)]
-        medians = [load(pages(cycle(group)), 100, connections=1)["p50"] for group in (typical, heavy)]
-        row("A typical user; one with 100,000 events", "{:.2f} ms; {:.2f} ms".format(*medians))
+        means = [1000 / load(pages(cycle(group)), 150, connections=1)["rate"] for group in (typical, heavy)]
+        row("Mean page of a typical user; of one with 100,000 events", "{:.2f} ms; {:.2f} ms".format(*means))
 
         given = (
             {"user_id": user, "item_ids": clicked[at : at + 100].tolist()} for at, user in zip(count(), fresh_users)

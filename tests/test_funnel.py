@@ -21,7 +21,9 @@ from freshfeed.config.conditions import Filter
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed import sources
 from freshfeed.feed.funnel import Trace
+from freshfeed.feed.gate import gate_for
 from freshfeed.feed.plans import HOME, Plans
+from freshfeed.feed.query import Query
 from freshfeed.live.person import Past, Person
 from freshfeed.serve.load import NARROWEST, Load
 
@@ -327,7 +329,6 @@ from freshfeed.serve import app, server, warm_up
 from test_funnel import *
 import numpy as np
 from freshfeed.feed import related
-from freshfeed.feed.query import Query
 from freshfeed.live.entries import served_entries
 from freshfeed.live.hot_lists import Lists
 
@@ -354,3 +355,10 @@ assert "pyspark" not in sys.modules
         [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_the_table_of_excluded_items_is_evenly_filled(site):
+    """A signed product in the hash lets the compiler send every key to one slot: right answers, but slowly."""
+    query = Query(Person(), site.plans.plan(HOME, None), NOW, excluded=site.items.hashes[1:201].copy())
+    taken = gate_for(query, site.world, None).excluded["key"] != 0
+    assert all(30 < quarter.sum() < 70 for quarter in taken.reshape(4, -1))

@@ -16,7 +16,8 @@ NIGHTLY_PROBES = 10  # one false positive in 1,024
 
 def advance(state: Any) -> Any:
     """Knuth's MMIX generator, seeded with the item's hash. Double hashing would raise a small filter's error."""
-    return state * 6364136223846793005 + 1442695040888963407
+    # Unsigned, since Numba leaves signed overflow undefined.
+    return np.int64(np.uint64(state) * np.uint64(6364136223846793005) + np.uint64(1442695040888963407))
 
 
 def bit_of(state: Any, words: int) -> Any:

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from freshfeed.config.feed import Display
 from freshfeed.feed.profile import Weights
 from freshfeed.live.catalogue import Catalogue
-from freshfeed.live.hashing import Keys, Records, bounds, kernel
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import Keys, Records, bounds
+from freshfeed.live.seen import next_random
 
 # How many of the items before a place count for spacing and likeness.
 WINDOW = 10
 OPEN, FRESH, PINNED = range(3)
 _COMPARED_LABELS = 16
-_NO_TICKETS = np.zeros(0)
 
 
 def arrange(
@@ -31,25 +32,37 @@ def arrange(
 
     Returns per place its index into `rows` (-1 for a pin), and what kind of slot it was.
     """
-    slots = np.where(page > 0, PINNED, OPEN)
-    tickets = _NO_TICKETS
-    if places := [place - 1 for place in config.fresh_slots if place <= len(page) and not page[place - 1]]:
-        tickets = _lottery(catalogue.items, rows, scores, config, now, seed)
-        slots[places] = FRESH
-    picks, taken = np.full(len(page), -1), np.zeros(len(rows), np.bool_)
+    slots = [
+        PINNED if row else FRESH if place in config.fresh_slots else OPEN for place, row in enumerate(page.tolist(), 1)
+    ]
+    kinds, picks, tickets = np.array(slots, np.int64), np.empty(len(page), np.int64), np.empty(len(rows))
+    _draw_tickets(catalogue.items, rows, scores, now - 3600 * config.fresh_hours, config.exploration, seed, tickets)
     rules = config.category_gap, config.author_gap, config.diversity
-    _pick(catalogue, rows, scores, tickets, np.concatenate([before, page]), rules, slots, picks, taken)
-    return picks, slots
+    _pick(
+        catalogue,
+        rows,
+        scores,
+        tickets,
+        np.concatenate([before, page]),
+        rules,
+        kinds,
+        picks,
+        np.zeros(len(rows), np.bool_),
+    )
+    return picks, kinds
 
 
-def _lottery(items: Records, rows: Keys, scores: Weights, config: Display, now: float, seed: int) -> Weights:
+@kernel
+def _draw_tickets(
+    items: Records, rows: Keys, scores: Weights, fresh_since: float, exploration: float, state: int, tickets: Weights
+) -> None:
     """The highest ticket wins a fresh slot. With Gumbel noise, a fresh item's chance is in proportion to its score."""
-    if not len(fresh := np.flatnonzero(items["born"][rows] >= now - 3600 * config.fresh_hours)):
-        return _NO_TICKETS
-    noise = np.random.default_rng(seed % 2**64).gumbel(size=len(fresh))
-    tickets = np.full(len(rows), -np.inf)
-    tickets[fresh] = np.log(np.maximum(scores[fresh], 1e-300)) + config.exploration * noise
-    return tickets
+    for at in range(len(rows)):
+        tickets[at] = -math.inf
+        if items[rows[at]]["born"] >= fresh_since:
+            state = next_random(state)
+            uniform = ((state >> 32) + 2**31 + 0.5) / 2**32
+            tickets[at] = math.log(max(scores[at], 1e-300)) - exploration * math.log(-math.log(uniform))
 
 
 @kernel
@@ -66,6 +79,7 @@ def _pick(
 ) -> None:
     category_gap, author_gap, diversity = rules
     for place in range(len(picks)):
+        picks[place] = -1
         if slots[place] == PINNED:
             continue
         here = len(shown) - len(picks) + place

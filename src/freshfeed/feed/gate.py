@@ -13,7 +13,8 @@ from freshfeed.feed.rules import BANNED, FACTOR_UNIT
 from freshfeed.live import seen, user
 from freshfeed.live.blocks import is_blocked
 from freshfeed.live.catalogue import Catalogue
-from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, find, kernel, new_table, put
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, find, new_table, put
 from freshfeed.live.labels import Label, attribute_key, number_of, parts_of, text_key, values_of
 from freshfeed.live.person import NO_PAST
 
@@ -76,9 +77,10 @@ def admitted(catalogue: Catalogue, gate: Gate, rows: NDArray[np.int32]) -> NDArr
 
 
 @kernel
-def admits(catalogue: Catalogue, gate: Gate, row: int) -> bool:
+def is_allowed(catalogue: Catalogue, gate: Gate, row: int) -> bool:
+    """All but the exposure filter, which scans ask first: it needs only a hash, and turns most items away."""
     item = catalogue.items[row]
-    if gate.is_shut or not item["since"] <= gate.now < item["until"] or is_excluded(gate, item["hash"]):
+    if gate.is_shut or not item["since"] <= gate.now < item["until"]:
         return False
     for token in gate.own_authors:
         if item["author"] == token:
@@ -177,7 +179,7 @@ def _exclude(table: Records, entries: Records, history: Records, more: Keys, now
 @kernel
 def _admit_each(catalogue: Catalogue, gate: Gate, rows: NDArray[np.int32], flags: NDArray[np.bool_]) -> None:
     for at in range(len(rows)):
-        flags[at] = admits(catalogue, gate, rows[at])
+        flags[at] = is_allowed(catalogue, gate, rows[at]) and not is_excluded(gate, catalogue.items[rows[at]]["hash"])
 
 
 def _tests(query: Query) -> tuple[Records, Keys, bool]:

@@ -11,12 +11,13 @@ from freshfeed.config.feed import Anchors
 from freshfeed.feed.query import Query, World
 from freshfeed.live import user
 from freshfeed.live.catalogue import Catalogue
-from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, find, find_each, kernel, new_table, put
+from freshfeed.live.compiled import kernel, prefetch
+from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, expect, find, find_each, new_table, put
 from freshfeed.live.labels import Label
 
-MAX_INTERESTS = 1000
+MAX_INTERESTS = 500
 SKIP_STRENGTH = -0.5  # of a skip or a low rating, which the nightly feedback counts as 0
-RECENT_DECAY = 0.5 ** (1 / 8)  # per later action
+_RECENCY = 0.5 ** (np.arange(user.RECENT_ACTIONS) / 8)  # by the number of later actions
 WINDOWS = LONG_TERM, TODAY, RECENT = range(3)
 # One per item, word or author. `age` counts the actions since; `verdict` is the latest approval or rejection.
 ACTION = np.dtype(
@@ -83,7 +84,7 @@ def _anchors(actions: Records, action_of: Records, history: Records, limits: Anc
 
 def _by_kind(catalogue: Catalogue, tokens: Keys, weights: Weights) -> dict[int, Seeds]:
     sorted_tokens, sorted_weights, ends = np.empty_like(tokens), np.empty_like(weights), np.zeros(len(Label) + 1, int)
-    _split(catalogue.tokens, tokens, weights, np.argsort(-weights, kind="stable"), sorted_tokens, sorted_weights, ends)
+    _split(catalogue.tokens, tokens, weights, (-weights).argsort(kind="stable"), sorted_tokens, sorted_weights, ends)
     edges = ends.tolist()
     return {
         kind: Seeds(sorted_tokens[edges[kind - 1] : end], sorted_weights[edges[kind - 1] : end])
@@ -96,13 +97,17 @@ def _by_kind(catalogue: Catalogue, tokens: Keys, weights: Weights) -> dict[int, 
 def _split(
     records: Records, tokens: Keys, weights: Weights, order: Keys, to_tokens: Keys, to_weights: Weights, ends: Keys
 ) -> None:
-    count = 0
-    for kind in range(1, len(ends)):
-        for at in order:
-            if weights[at] > 0 and records[tokens[at]]["kind"] == kind:
-                to_tokens[count], to_weights[count] = tokens[at], weights[at]
-                count += 1
-        ends[kind] = count
+    """A counting sort by kind, of the tokens that are liked."""
+    for at in range(len(tokens)):
+        ends[records[tokens[at]]["kind"]] += weights[at] > 0
+    start = 0
+    for kind in range(len(ends)):
+        ends[kind], start = start, start + ends[kind]
+    for at in order:
+        if weights[at] > 0:
+            kind = records[tokens[at]]["kind"]
+            to_tokens[ends[kind]], to_weights[ends[kind]] = tokens[at], weights[at]
+            ends[kind] += 1
 
 
 @kernel
@@ -168,6 +173,7 @@ def _read_interests(
 ) -> int:
     """Fill `interests` from place 1, and return the end. When it is full, older actions add no new label."""
     end = 1
+    _expect_labels(catalogue, actions[: user.TODAY_ACTIONS], keys)
     for at in range(min(len(keys), MAX_INTERESTS // 2)):
         end = _add(interests, end, find(catalogue.token_of, keys[at]), (shares[at], 0.0, 0.0))
     # The 1 keeps a lone skip from weighing as much as a lone dislike.
@@ -190,9 +196,21 @@ def _read_interests(
 
 
 @kernel
+def _expect_labels(catalogue: Catalogue, actions: Records, keys: Keys) -> None:
+    for key in keys:
+        expect(catalogue.token_of, key)
+    for at in range(len(actions)):
+        expect(catalogue.row_of, actions[at]["key"])
+    for at in range(len(actions)):
+        prefetch(catalogue.items, find(catalogue.row_of, actions[at]["key"]))
+    for at in range(len(actions)):
+        prefetch(catalogue.labels, bounds(catalogue.items[find(catalogue.row_of, actions[at]["key"])]["labels"])[0])
+
+
+@kernel
 def _in_windows(action: np.void, place: int, now: float) -> tuple[float, float]:
     today = action["strength"] if action["time"] > now - user.DAY else 0.0
-    return today, action["strength"] * RECENT_DECAY ** action["age"] if place < user.RECENT_ACTIONS else 0.0
+    return today, action["strength"] * _RECENCY[action["age"]] if place < user.RECENT_ACTIONS else 0.0
 
 
 @kernel

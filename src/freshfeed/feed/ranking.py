@@ -1,6 +1,7 @@
 """The coarse rank, which reads one record per candidate, and the fine rank, which computes every feature."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from freshfeed.config.feed import Formula
 from freshfeed.feed.gate import Gate, factor_of
 from freshfeed.feed.profile import Interests, Weights
 from freshfeed.live.catalogue import Catalogue
-from freshfeed.live.hashing import Records, bounds, find, kernel
+from freshfeed.live.compiled import kernel, prefetch
+from freshfeed.live.hashing import AHEAD, Records, bounds, find
 from freshfeed.live.user import DAY
 
 FEATURES = tuple(Formula.model_fields)
@@ -19,7 +21,6 @@ RECALL, POPULARITY, FRESHNESS, FIRST_WINDOW = range(4)
 BIAS = -4.0
 # Fresh items that pass the coarse rank beside the best, so that a fresh slot has a choice.
 FRESH_RESERVE = 20
-_BLOCK = 256
 
 
 class Ranked(NamedTuple):
@@ -49,7 +50,7 @@ def coarse_rank(
     costs, born = np.empty(len(candidates), np.float32), np.empty(len(candidates))
     affinities = interests.windows @ weights[FIRST_WINDOW:]
     _coarse_costs(catalogue, gate, interests.place_of, affinities, candidates, weights, costs, born)
-    order = np.argpartition(costs, keep)
+    order = costs.argpartition(keep)
     rest = order[keep:]
     if not len(fresh := rest[born[rest] >= fresh_since]):
         return candidates.take(order[:keep])
@@ -62,12 +63,22 @@ def fine_rank(catalogue: Catalogue, gate: Gate, interests: Interests, candidates
     """The score is the logistic of the formula, times the editor's boosts."""
     features, scores = np.zeros((len(candidates), len(FEATURES)), np.float32), np.empty(len(candidates))
     _features(catalogue, gate, interests, candidates, features, scores)
-    scores /= 1 + np.exp(np.clip(-BIAS - features @ _weights(formula), -50, 50))
-    return Ranked(candidates, scores, features).take(np.argsort(-scores, kind="stable"))
+    _apply_formula(features, _weights(formula), scores)
+    return Ranked(candidates, scores, features).take((-scores).argsort(kind="stable"))
 
 
+@cache
 def _weights(formula: Formula) -> Weights:
     return np.array([getattr(formula, name) for name in FEATURES])
+
+
+@kernel
+def _apply_formula(features: NDArray[np.float32], weights: Weights, scores: Weights) -> None:
+    for at in range(len(scores)):
+        total = BIAS
+        for feature in range(len(weights)):
+            total += weights[feature] * features[at, feature]
+        scores[at] /= 1 + math.exp(min(-total, 50))
 
 
 @kernel
@@ -89,17 +100,14 @@ def _coarse_costs(
 ) -> None:
     """The formula, negated, with the first category and the author standing in for all labels."""
     has_rules = len(gate.factors) > 1
-    for start in range(0, len(candidates), _BLOCK):
-        block = range(start, min(start + _BLOCK, len(candidates)))
-        # A loop with no branch first, in which the processor fetches many records at once.
-        for at in block:
-            born[at] = catalogue.items[candidates[at]["row"]]["born"]
-        for at in block:
-            item = catalogue.items[candidates[at]["row"]]
-            match = affinities[find(place_of, item["category"])] + affinities[find(place_of, item["author"])]
-            score = weights[RECALL] * candidates[at]["recall"] + weights[POPULARITY] * item["popularity"]
-            score += weights[FRESHNESS] * _freshness(born[at], gate.now) + match / 2
-            costs[at] = -score - (math.log(factor_of(catalogue, gate, candidates[at]["row"])) if has_rules else 0.0)
+    for at in range(len(candidates)):
+        prefetch(catalogue.items, candidates[min(at + 2 * AHEAD, len(candidates) - 1)]["row"])
+        item = catalogue.items[candidates[at]["row"]]
+        born[at] = item["born"]
+        match = affinities[find(place_of, item["category"])] + affinities[find(place_of, item["author"])]
+        score = weights[RECALL] * candidates[at]["recall"] + weights[POPULARITY] * item["popularity"]
+        score += weights[FRESHNESS] * _freshness(born[at], gate.now) + match / 2
+        costs[at] = -score - (math.log(factor_of(catalogue, gate, candidates[at]["row"])) if has_rules else 0.0)
 
 
 @kernel

@@ -9,20 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshfeed.feed.gate import Gate, admits, has_label
+from freshfeed.feed.gate import Gate, has_label, is_allowed, is_excluded
 from freshfeed.feed.profile import Seeds, Weights
 from freshfeed.live.catalogue import Catalogue, Items
-from freshfeed.live.hashing import Keys, Records, bounds, find, kernel, new_table, put
+from freshfeed.live.compiled import kernel, prefetch
+from freshfeed.live.hashing import AHEAD, Keys, Records, bounds, expect, find, new_table, put
 from freshfeed.live.hot_lists import Lists
 from freshfeed.live.labels import Label
 
 # `because` is an anchor's hash or a token, as its source says.
 CANDIDATE = np.dtype([("row", "<i4"), ("source", "<i4"), ("because", "<i8"), ("recall", "<f8")])
 _BLENDED = np.dtype([("item", "<i8"), ("anchor", "<i8"), ("total", "<f8"), ("most", "<f8")])
-# A scan gives up after this many entries, and ten more per item of its quota.
-SCAN_LIMIT = 4000
+# A source gives up after passing over this many entries, so that no user's history makes a page slow.
+SKIP_LIMIT = 2000
 # A chain's item of this rank scores half as much as its first.
 HALVING_RANK = 10
+_BLOCK = 32  # records that are fetched together
 _ALL, _WORD = int(Label.ALL), int(Label.WORD)
 
 
@@ -30,6 +32,7 @@ class Found(NamedTuple):
     place_of: Records  # row -> place in `candidates`, from 1
     candidates: Records
     end: Keys  # one number
+    scratch: Keys
 
 
 class Blend(NamedTuple):
@@ -54,7 +57,7 @@ class Recall:
 
     def __init__(self, items: Items, gate: Gate, room: int) -> None:
         self._catalogue, self._gate, self._orders = items.arrays, gate, items.orders
-        self._found = Found(new_table(room), np.zeros(room + 1, CANDIDATE), np.ones(1, np.int64))
+        self._found = Found(new_table(room), np.zeros(room + 1, CANDIDATE), np.array([1]), np.empty(_BLOCK, np.int64))
 
     def __len__(self) -> int:
         return int(self._found.end[0]) - 1
@@ -64,7 +67,7 @@ class Recall:
         return self._found.candidates[1 : len(self) + 1]
 
     def from_blend(self, sums: Blend, source: int, quota: int, weight: float) -> int:
-        order = np.argsort(-sums.items["total"])
+        order = (-sums.items["total"]).argsort()
         return _take_blended(self._catalogue, self._gate, self._found, sums.items, order, source, quota, weight)
 
     def from_items(self, hashes: Keys, source: int, quota: int, weight: float) -> int:
@@ -88,15 +91,17 @@ class Recall:
 
 @kernel
 def _offer(catalogue: Catalogue, gate: Gate, found: Found, row: int, source: int, because: int, score: float) -> bool:
+    """For an item that is known not to be excluded."""
     place = find(found.place_of, row)
     if not place:
-        if found.end[0] == len(found.candidates) or not admits(catalogue, gate, row):
+        if found.end[0] == len(found.candidates) or not is_allowed(catalogue, gate, row):
             return False
         place = found.end[0]
         found.end[0] += 1
         put(found.place_of, row, place)
         candidate = found.candidates[place]
         candidate["row"], candidate["source"], candidate["because"] = row, source, because
+        prefetch(catalogue.labels, bounds(catalogue.items[row]["labels"])[0])  # for the fine rank
     found.candidates[place]["recall"] += score
     return True
 
@@ -112,6 +117,8 @@ def _total_length(spans: Keys) -> int:
 
 @kernel
 def _add_lists(hot: Records, cold: Records, spans: Keys, anchors: Keys, weights: Weights, sums: Blend, end: int) -> int:
+    for span in spans:
+        prefetch(hot, bounds(max(span, 0))[0])
     for seed in range(len(spans)):
         entries = hot if spans[seed] > 0 else cold
         start, stop = bounds(abs(spans[seed]))
@@ -135,15 +142,26 @@ def _add_lists(hot: Records, cold: Records, spans: Keys, anchors: Keys, weights:
 def _take_blended(
     catalogue: Catalogue, gate: Gate, found: Found, items: Records, order: Keys, source: int, quota: int, weight: float
 ) -> int:
-    taken, scale = 0, 0.0
-    for at in order:
-        item = items[at]
-        if taken == quota or not item["total"] > 0:
-            break
-        if not taken:  # the best item that may be shown scores the source's weight
-            scale = weight / item["total"]
-        row = find(catalogue.row_of, item["item"])
-        taken += _offer(catalogue, gate, found, row, source, item["anchor"], scale * item["total"])
+    taken, scale, scratch = 0, 0.0, found.scratch
+    for start in range(0, len(order), len(scratch)):
+        block = order[start : start + len(scratch)]
+        # What the user saw is known by its hash, so it costs no look-up.
+        for at in range(len(block)):
+            scratch[at] = not is_excluded(gate, items[block[at]]["item"])
+            if scratch[at]:
+                expect(catalogue.row_of, items[block[at]]["item"])
+        for at in range(len(block)):
+            if scratch[at]:
+                scratch[at] = find(catalogue.row_of, items[block[at]]["item"])
+                prefetch(catalogue.items, scratch[at])
+        for at in range(len(block)):
+            item = items[block[at]]
+            if taken == quota or not item["total"] > 0:
+                return taken
+            if not taken:  # the best item that may be shown scores the source's weight
+                scale = weight / item["total"]
+            if scratch[at]:
+                taken += _offer(catalogue, gate, found, scratch[at], source, item["anchor"], scale * item["total"])
     return taken
 
 
@@ -160,21 +178,29 @@ def _scan_chains(
     quota: int,
     weight: float,
 ) -> int:
-    taken, steps, weight_left = 0, SCAN_LIMIT + 10 * quota, 0.0
+    taken, steps, weight_left = 0, SKIP_LIMIT + quota, 0.0
     for each in weights:
         weight_left += each
     for seed in range(len(tokens)):
+        if seed % _BLOCK == 0:
+            _expect_heads(catalogue, tokens[seed : seed + min(_BLOCK, quota - taken)], order, orders)
         token = tokens[seed]
         share = math.ceil((quota - taken) * weights[seed] / max(weight_left, weights[seed]))
         weight_left -= weights[seed]
         kind = catalogue.tokens[token]["kind"]
         start, end = bounds(catalogue.chain_of[token * orders + order])
         rank = 0
+        for at in range(start, min(start + min(share, AHEAD), end)):
+            prefetch(catalogue.items, catalogue.chains[at])
         for at in range(start, end):
             if rank == share or not steps:
                 break
             steps -= 1
+            if at + AHEAD < end and (share - rank > AHEAD or at - start > rank):
+                prefetch(catalogue.items, catalogue.chains[at + AHEAD])
             row = catalogue.chains[at]
+            if is_excluded(gate, catalogue.items[row]["hash"]):
+                continue
             # An edit leaves an item in the chains of its old labels.
             if kind in (_ALL, _WORD) or has_label(catalogue, row, token):
                 score = weight * weights[seed] / weights[0] * HALVING_RANK / (HALVING_RANK + rank)
@@ -186,12 +212,30 @@ def _scan_chains(
 
 
 @kernel
+def _expect_heads(catalogue: Catalogue, tokens: Keys, order: int, orders: int) -> None:
+    """The way to each chain's first item is four misses long. All chains take each step together."""
+    for token in tokens:
+        prefetch(catalogue.chain_of, token * orders + order)
+        prefetch(catalogue.tokens, token)
+    for step in range(3):
+        for token in tokens:
+            start = bounds(catalogue.chain_of[token * orders + order])[0]
+            if step == 0:
+                prefetch(catalogue.chains, start)
+            elif step == 1:
+                prefetch(catalogue.items, catalogue.chains[start])
+            else:
+                prefetch(catalogue.labels, bounds(catalogue.items[catalogue.chains[start]]["labels"])[0])
+
+
+@kernel
 def _scan_rows(catalogue: Catalogue, gate: Gate, found: Found, source: int, quota: int) -> int:
     first = found.end[0]
     for row in range(1, 0 if gate.is_shut else catalogue.counts[0]):
         if found.end[0] - first == quota:
             break
-        _offer(catalogue, gate, found, row, source, 0, 0.0)
+        if not is_excluded(gate, catalogue.items[row]["hash"]):
+            _offer(catalogue, gate, found, row, source, 0, 0.0)
     return int(found.end[0] - first)
 
 

@@ -3,14 +3,15 @@
 import numpy as np
 
 from freshfeed.live.catalogue_writer import Allocate, in_memory
-from freshfeed.live.hashing import SLOT, Keys, Records, find, kernel, put, put_each, slots_for
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import SLOT, Keys, Records, find, put, put_each, slots_for
 
 _SPARE = 30_000
 
 
 @kernel
 def is_blocked(table: Records, user: int, author: int) -> bool:
-    return find(table, _pair(user, author)) & 1 == 1
+    return find(table, user ^ author) & 1 == 1
 
 
 class BlockWriter:
@@ -39,14 +40,9 @@ class BlockWriter:
 
 
 @kernel
-def _pair(user: int, author: int) -> int:
-    return user * 3 + author
-
-
-@kernel
 def _put_each(table: Records, users: Keys, authors: Keys, words: Keys) -> None:
     for at in range(len(users)):
-        key = _pair(users[at], authors[at])
+        key = users[at] ^ authors[at]
         put(table, key, max(words[at], find(table, key)))
         if words[at] & 1:
             put(table, users[at], 1)

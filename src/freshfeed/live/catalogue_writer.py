@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from freshfeed.config.feed import Index
 from freshfeed.live.catalogue import DTYPES
-from freshfeed.live.hashing import Keys, Records, bounds, find_each, kernel, put_each, slots_for, span_of, spans_of
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import Keys, Records, bounds, find_each, put_each, slots_for, span_of, spans_of
 from freshfeed.live.item_batch import ItemBatch, Labelling
 from freshfeed.live.labels import Label
 

@@ -3,26 +3,20 @@
 A value of 0 means absent, so a reader who meets a half-written slot sees no entry yet.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from freshfeed.live.compiled import kernel, prefetch
 
 Records = NDArray[Any]  # a structured array; its dtype is named where it is declared
 Keys = NDArray[np.int64]
 SLOT = np.dtype([("key", "<i8"), ("value", "<i8")])
+AHEAD = 12  # how many steps before its use a record is prefetched
 NO_KEYS = np.zeros(0, np.int64)
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_SCATTER = 0x2545F4914F6CDD1D
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)  # unsigned, since Numba leaves signed overflow undefined
 _LENGTH_BITS = 24
-
-
-def kernel(function: _Function) -> _Function:
-    """Compile without reference counts, which would cost more than the work of most calls. It cannot allocate."""
-    options: dict[str, Any] = {"cache": True, "nogil": True, "_nrt": False, "error_model": "numpy"}
-    return cast(_Function, njit(**options)(function))
 
 
 def slots_for(entries: int) -> int:
@@ -35,10 +29,20 @@ def new_table(entries: int) -> Records:
 
 
 @kernel
+def _first_slot(table: Records, key: int) -> int:
+    return int(np.int64(np.uint64(key) * _SCATTER) >> 32) & (len(table) - 1)
+
+
+@kernel
+def expect(table: Records, key: int) -> None:
+    """Say that the key will be looked up soon."""
+    prefetch(table, _first_slot(table, key))
+
+
+@kernel
 def slot_of(table: Records, key: int) -> int:
     """Where the key is, or would go."""
-    mask = len(table) - 1
-    at = (key * _SCATTER >> 32) & mask
+    at, mask = _first_slot(table, key), len(table) - 1
     while table[at]["key"] != key and table[at]["key"] != 0:
         at = (at + 1) & mask
     return at
@@ -66,6 +70,7 @@ def put_each(table: Records, keys: Keys, values: Keys) -> None:
 @kernel
 def _find_each(table: Records, keys: Keys, values: Keys) -> None:
     for at in range(len(keys)):
+        expect(table, keys[min(at + AHEAD, len(keys) - 1)])
         values[at] = find(table, keys[at])
 
 

@@ -1,8 +1,8 @@
 """A user's exposure filter: generations of Bloom filters that grow with the user and age out.
 
-The generations lie end to end in one array of words, each behind a header. A generation is closed when half its bits
-are set, so k probes give at most 2^-k false positives; and each new one takes at most a quarter of what the living
-ones leave of the budget. The sum therefore stays within the budget, however many there are.
+The generations lie in one array of words, each behind a header, the newest and largest first. A generation is closed
+when half its bits are set, so k probes give at most 2^-k false positives; and each new one takes at most a quarter of
+what the living ones leave of the budget. The sum therefore stays within the budget, however many there are.
 """
 
 import math
@@ -12,7 +12,8 @@ import numpy as np
 
 from freshfeed import bloom
 from freshfeed.bloom import Words
-from freshfeed.live.hashing import Keys, kernel
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import Keys
 
 # With the 0.1% of the nightly filter, this leaves room below 1%.
 FALSE_POSITIVES = 0.008
@@ -21,7 +22,7 @@ FIRST_CAPACITY, MAX_CAPACITY = 100, 1_000_000
 GENERATIONS = 6
 WORDS, PROBES, ONES, OPENED, EXPIRES, LIFETIME, HEADER = range(7)
 
-_advance, _bit_of = kernel(bloom.advance), kernel(bloom.bit_of)
+next_random, _bit_of = kernel(bloom.advance), kernel(bloom.bit_of)
 
 
 @kernel
@@ -30,7 +31,7 @@ def has_bits(words: Words, start: int, size: int, probes: int, item: int) -> boo
     for _ in range(0, probes, 4):  # four at a time, since a branch per probe is mispredicted half the time
         found = 1
         for _ in range(min(probes, 4)):
-            item = _advance(item)
+            item = next_random(item)
             bit = _bit_of(item, size)
             found &= words[start + (bit >> 6)] >> (bit & 63)
         if not found:
@@ -53,11 +54,11 @@ def holds(filters: Words, item: int, now: float) -> bool:
 def added(filters: Words, items: Keys, now: float, lifetime: int) -> Words:
     """The filters, less those that have aged out, with the items in them for at least `lifetime` seconds."""
     living = [each.copy() for each in _generations(filters) if now < each[EXPIRES]]
-    last = next((each for each in reversed(living) if each[LIFETIME] == lifetime), None)
+    last = next((each for each in living if each[LIFETIME] == lifetime), None)
     while len(items):
         if last is None or _is_full(last) or now - last[OPENED] > 2 * lifetime / GENERATIONS:
             last = _next_generation(living, last, now, lifetime)
-            living.append(last)
+            living.insert(0, last)
         last[EXPIRES] = max(last[EXPIRES], math.ceil(now) + lifetime)
         items = items[_fill(last, items) :]
     return np.concatenate([filters[:0], *living])
@@ -97,7 +98,7 @@ def _fill(generation: Words, items: Keys) -> int:
             return done
         state = items[done]
         for _ in range(generation[PROBES]):
-            state = _advance(state)
+            state = next_random(state)
             bit = _bit_of(state, generation[WORDS])
             generation[ONES] += ~generation[HEADER + (bit >> 6)] >> (bit & 63) & 1
             generation[HEADER + (bit >> 6)] |= 1 << (bit & 63)

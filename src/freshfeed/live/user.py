@@ -14,7 +14,8 @@ import numpy as np
 from freshfeed.bloom import Words
 from freshfeed.errors import FreshfeedError
 from freshfeed.live import seen
-from freshfeed.live.hashing import Records, kernel
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import Records
 from freshfeed.store import MAX_FOLLOWS
 
 DAY = 86_400

@@ -1,5 +1,6 @@
 """The routes that answer with items: the I/O around the funnel."""
 
+import asyncio
 import os
 import time
 from contextlib import nullcontext, suppress
@@ -99,7 +100,7 @@ class Answers:
             answer["explain"] = _explained(trace, query)
         if not body.dry_run:
             self._log(answer, name, "feed", query)
-            _count(answer, trace, query)
+            asyncio.get_running_loop().call_soon(_count, answer, trace, query)
         return answer
 
     async def rank(self, body: RankBody, view: View) -> Json:
@@ -185,7 +186,11 @@ class Answers:
                 lists.supply(await self._link.fetch([(key, b"h" + field) for key, field in addresses], seconds))
 
     def _log(self, answer: Json, request_id: str, route: str, query: Query) -> None:
+        """The record is made after the answer has been written."""
         answer["request_id"] = request_id
+        asyncio.get_running_loop().call_soon(self._send_record, answer, route, query)
+
+    def _send_record(self, answer: Json, route: str, query: Query) -> None:
         items = [
             {
                 "item_id": item["item_id"],

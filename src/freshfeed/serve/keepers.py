@@ -66,6 +66,7 @@ class ItemKeeper:
         self._draft, self._is_shared = self._new_draft(Part.CATALOGUE), False
         self.writer = self.pool.write(self._index, time.time(), self._draft.allocate)
         self.items = Items(self.writer.arrays, list(self._index.orders), self.pool.is_whole)
+        self._draft.settle()
         pa.default_memory_pool().release_unused()
 
 
@@ -140,6 +141,7 @@ def draft_lists(hot: Snapshot | None, new_draft: NewDraft) -> Draft:
     entries = sum(pc.sum(each, min_count=0).as_py() for each in lengths)
     batches = hot.batches("list", "anchor", "items", "scores") if hot else ()
     write_hot_lists(batches, sum(map(len, lengths)), entries, draft.allocate)
+    draft.settle()
     return draft
 
 

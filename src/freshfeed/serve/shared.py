@@ -1,6 +1,7 @@
 """The folder through which a host's loader hands arrays to its workers, and the board that says which are current."""
 
 import itertools
+import os
 import shutil
 import weakref
 from collections.abc import Callable
@@ -59,6 +60,12 @@ class Draft:
 
     def allocate(self, name: str, dtype: np.dtype, length: int) -> Records:
         return np.memmap(self._folder / name, dtype, "w+", shape=length).view(np.ndarray)
+
+    def settle(self) -> None:
+        """Write the arrays out now, or the system would do so a little later, while pages are being served."""
+        for path in self._folder.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
 
     def share(self, **about: Any) -> None:
         (self._folder / "about.json").write_bytes(orjson.dumps(about))
