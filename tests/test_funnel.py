@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 from worlds import DAY, NOW, Site
 
-from freshfeed.config import Settings
+from freshfeed.config import Settings, load_settings
 from freshfeed.config.conditions import Filter
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed import sources
@@ -139,6 +139,7 @@ def test_the_coarse_rank_keeps_what_the_fine_rank_would_choose(site):
         ({"user": "nothing"}, ""),
         ([], ""),
         (12, "number"),
+        (12.0, "number"),
         ({"at_least": 12, "at_most": {"user": "age"}}, "number"),
         ({"at_most": 11.5}, ""),
         ({"at_most": {"context": "country"}}, ""),
@@ -160,6 +161,14 @@ def test_conditions_and_missing_values(condition, expected):
     assert sorted(site.ids(person, filter=filter_of({"key": condition}), context={"country": "pt"})) == sorted(
         expected.split()
     )
+
+
+def test_yaml_keeps_a_filters_values_as_they_are_written(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "feed: {filter: {region: {none_of: [NO, 010, true]}}}\nlists: {a: {binary: yes}}"
+    )
+    settings = load_settings(tmp_path / "config.yaml")
+    assert (settings.feed.filter["region"].none_of, settings.lists["a"].binary) == (["NO", "010", "true"], True)
 
 
 def test_the_page_fills_from_beyond_every_chain():

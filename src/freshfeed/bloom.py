@@ -41,7 +41,7 @@ def holds_each(packed: bytes, items: NDArray[np.int64]) -> NDArray[np.bool_]:
     if not packed:
         return np.zeros(len(items), np.bool_)
     bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
-    return np.asarray(sum(bits[places] for places in _places(items, len(packed) // 8))) == NIGHTLY_PROBES
+    return np.asarray(np.all([bits[places] for places in _places(items, len(packed) // 8)], axis=0))
 
 
 def _places(states: NDArray[np.int64], words: int) -> Iterator[NDArray[np.int64]]:

@@ -1,6 +1,7 @@
 """Typed settings: defaults, then one YAML file, then the environment. Each description is published in the docs."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -217,10 +218,22 @@ def load_settings(config: Path | str | None = None, home: Path | str | None = No
     return settings.model_copy(update={"home": Path(home).expanduser().absolute()}) if home else settings
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads Norway's NO as false and the region 010 as 8, so a filter would miss them. Here they stay text."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_typed = node.tag.endswith((":bool", ":int"))
+        return (
+            node.value
+            if is_typed and re.fullmatch(r"(?i)yes|no|on|off|0\d+", node.value)
+            else super().construct_object(node, deep)
+        )
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:  # given a stream, an error names the line and does not quote it, secret and all
-            values = yaml.safe_load(file) or {}
+            values = yaml.load(file, _Loader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise FreshfeedError(f"Cannot read the config file {path}: {error}") from None
     if not isinstance(values, dict):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -30,4 +30,4 @@ def _prefetch(_: Any, array: Any, index: Any) -> tuple[Any, Callable[..., None]]
 
 # In a kernel, `prefetch(array, index)` starts to load an element. In a large catalogue nearly every record is a cache
 # miss, and misses that overlap cost a fraction of those that wait for each other.
-prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
+prefetch = cast(Callable[[Any, int], None], intrinsic(_prefetch))

@@ -10,7 +10,7 @@ import xxhash
 
 MAX_WORDS = 16
 MAX_ATTRIBUTE_LENGTH = 4096
-_WORD = re.compile(r"\w+")
+_WORD, _WHOLE = re.compile(r"\w+"), re.compile(r"(-?\d+)\.0+")
 
 
 class Label(IntEnum):
@@ -33,7 +33,9 @@ def words_of(text: str) -> list[str]:
 
 
 def attribute_key(text: str) -> int:
-    return text_key(text.strip().casefold())
+    """Of a name or a value. An export often writes 18 as 18.0."""
+    text = text.strip().casefold()
+    return text_key(whole[1] if (whole := _WHOLE.fullmatch(text)) else text)
 
 
 def values_of(text: str) -> list[str]:

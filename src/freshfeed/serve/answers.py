@@ -59,7 +59,7 @@ class Answers:
     async def feed(self, body: FeedBody, view: View) -> Json:
         cursor, body = cursors.decode(body)
         if body.exclude:
-            cursor = cursor._replace(shown=np.append(cursor.shown, list(map(id_hash, body.exclude))))
+            cursor = cursor.without(list(map(id_hash, body.exclude)))
         trace = Trace()
         async with self._people.lock(body.user_id) if body.user_id else nullcontext():
             for _ in range(ATTEMPTS):

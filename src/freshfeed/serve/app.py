@@ -1,13 +1,15 @@
 """The routes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import orjson
 from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
@@ -28,6 +30,24 @@ _REFUSAL = {
 }
 
 
+class _Route(APIRoute):
+    """Has pydantic read a `body` straight from its bytes. That is quicker than FastAPI's way, and limits nesting."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        if not (model := get_type_hints(self.endpoint).get("body")):
+            return super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            try:
+                body = model.model_validate_json(await request.body())
+            except ValidationError as error:
+                raise RequestValidationError(error.errors()) from None
+            response: Response = await self.endpoint(body)
+            return response
+
+        return handle
+
+
 def create_app(wiring: Wiring) -> ASGIApp:
     worker = Worker(wiring)
     # Without the pages that show the description, since they load scripts from other hosts.
@@ -40,6 +60,7 @@ def create_app(wiring: Wiring) -> ASGIApp:
         lifespan=worker.running,
         responses={"4XX": _REFUSAL, 503: _REFUSAL},
     )
+    app.router.route_class = _Route
     for add in (_add_answers, _add_probes, _add_intake, _add_admin):
         add(app, worker)
     for error in (FreshfeedError, RequestValidationError, KafkaDownError, ClientDisconnect):
@@ -91,10 +112,10 @@ def _add_admin(app: FastAPI, worker: Worker) -> None:
         """The edit that made each standing rule, oldest first."""
         return list(worker.viewer.view().rules.values())
 
-    @app.post(f"{ADMIN}rules")
-    async def put_rule(body: RuleBody) -> Edit:
+    @app.post(f"{ADMIN}rules", response_model=Edit)
+    async def put_rule(body: RuleBody) -> Response:
         """Pin, boost or ban, or add an item to a pool."""
-        return await worker.intake.put_rule(body)
+        return _json((await worker.intake.put_rule(body)).model_dump(mode="json"))
 
     @app.delete(f"{ADMIN}rules")
     async def remove_rule(removal: Annotated[Removal, Query()]) -> Edit:
@@ -137,6 +158,6 @@ async def _refuse(_: Request, error: Exception) -> Response:
         return _json({"detail": f"Kafka did not take the records ({error}). Send them again later."}, 503)
     detail = str(error)
     if isinstance(error, RequestValidationError):
-        faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10]]
+        faults = [f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in error.errors()[:10]]
         detail = "; ".join(faults)[:2000]
-    return _json({"detail": detail.encode(errors="replace").decode()}, 422)
+    return _json({"detail": detail}, 422)

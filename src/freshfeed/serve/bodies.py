@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import BaseModel, BeforeValidator, Field, Json, StringConstraints
 
 from freshfeed.config.conditions import Filter
@@ -20,10 +19,9 @@ def _digits(value: Any) -> Any:
 
 def _context(value: Any) -> Any:
     try:
-        orjson.dumps(value)  # refuses half a surrogate pair, which has no bytes to hash
         return text_map(value)
     except TypeError:
-        raise ValueError(f"it must be a JSON object of at most {MAX_ENTRIES:,} entries, in valid Unicode") from None
+        raise ValueError(f"it must be a JSON object of at most {MAX_ENTRIES:,} entries") from None
 
 
 Id = Annotated[

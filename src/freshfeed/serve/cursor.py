@@ -22,6 +22,10 @@ class Cursor(NamedTuple):
     tail: Keys = NO_KEYS  # the hashes of the last few items
     shown: Keys = NO_KEYS  # of which only the upper halves are kept
 
+    def without(self, hashes: list[int]) -> "Cursor":
+        """A client may send its `exclude` with every page."""
+        return self._replace(shown=np.union1d(self.shown, np.array(hashes, np.int64) >> 32 << 32))
+
     def after(self, name: str, hashes: list[int]) -> "Cursor":
         page = np.array(hashes, np.int64)
         return Cursor(name, self.offset + len(page), np.append(self.tail, page)[-WINDOW:], np.append(self.shown, page))

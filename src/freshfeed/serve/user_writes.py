@@ -8,10 +8,10 @@ from freshfeed.live.cells import Cells, cells_of, merged
 from freshfeed.live.user import IMPRESSION
 from freshfeed.serve.people import USERS_PER_SCRIPT, People
 from freshfeed.serve.records import Record, in_seconds
-from freshfeed.serve.redis_link import RedisLink
+from freshfeed.serve.redis_link import RedisLink, Script
 
 # Sets each key that still holds what was read of it, and returns what each holds afterwards.
-_EXCHANGE = """
+_EXCHANGE = Script("""
 local values = {}
 for at, key in ipairs(KEYS) do
     values[at] = redis.call('GET', key) or ''
@@ -20,7 +20,7 @@ for at, key in ipairs(KEYS) do
         redis.call('SET', key, values[at], 'EX', ARGV[1])
     end
 end
-return values"""
+return values""")
 
 
 class UserWrites:
@@ -28,7 +28,6 @@ class UserWrites:
 
     def __init__(self, link: RedisLink, people: People) -> None:
         self._link, self._people = link, people
-        self._script = link.script(_EXCHANGE)
 
     async def stored(self, user_ids: Sequence[str]) -> dict[str, bytes]:
         values: list[bytes | None] = []
@@ -71,7 +70,7 @@ class UserWrites:
         for at in range(0, len(keys), USERS_PER_SCRIPT):
             arguments = [value for pair in pairs[at : at + USERS_PER_SCRIPT] for value in pair]
             some = keys[at : at + USERS_PER_SCRIPT]
-            values += await self._link.run(self._script, some, [self._people.journals.seconds, *arguments])
+            values += await self._link.run(_EXCHANGE, some, [self._people.journals.seconds, *arguments])
         return values
 
 

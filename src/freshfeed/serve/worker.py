@@ -55,7 +55,7 @@ class Worker:
             yield
             for task in tasks:
                 task.cancel()
-        await self._link.client.aclose()
+        await self._link.close()
         self._producers.close()
 
     async def _start(self) -> None:
