@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import redis
 from pyspark.sql import DataFrame
@@ -50,12 +51,14 @@ def publish(night: Night) -> str:
     store = open_store(settings)
     store.live()  # fails now, and not after the work, if Redis is down or of another format
     night.write(PROFILES, strongest_interests(sums, night.users, night.owners, settings.profiles))
-    barred = merge_aliases(barred_items(night.events, night.items), night.owners)
+    # A block holds from the moment that it is made, so it is read from the whole log and not only up to the day.
+    changes, log = archived_changes(lake), lake.read(EVENTS)
+    types = {row.type for row in log.select("type").distinct().collect()}
+    log = log.where(F.lit(bool(types & {"follow", "block"})))  # most logs have neither, and Spark then drops the joins
+    barred = merge_aliases(barred_items(log.where(F.col("day") <= night.day), night.items), night.owners)
     met = remembered(feedback, settings.seen, night.day)
     people = audience(met, barred, lake.read(PROFILES), groups(night.users, settings.popular))
-    # A block holds from the moment that it is made, so it is read from the whole log and not only up to the day.
-    changes = archived_changes(lake)
-    standing = follows_and_blocks(merge_aliases(lake.read(EVENTS), night.owners), lake.read(ITEMS))
+    standing = follows_and_blocks(merge_aliases(log, night.owners), lake.read(ITEMS))
     tables = [FEEDBACK, LISTS, ITEM_STATS, POPULAR, PROFILES, HOT_LISTS, *write_blocks(night, standing)]
     write_pool(lake, settings.pool)
     write_hot_lists(night, lists, popular, [name for name, weight in manifest.lists if weight])
@@ -67,7 +70,8 @@ def publish(night: Night) -> str:
         _fill_people(night, store, manifest, people, standing)
     with ThreadPoolExecutor(1) as background:
         saved = background.submit(save, store, settings)
-        _record(night, manifest, tables, changes)
+        min_rating = night.feedback_config.min_rating if "rating" in types else None
+        _record(night, manifest, tables, changes=changes, min_rating=min_rating)
         collisions = _collisions(night)
     saved.result()
     return f"version {manifest.version} is live{collisions}"
@@ -99,7 +103,7 @@ def _new_version(night: Night, store: Store, manifest: Manifest) -> Iterator[Non
         shelves.refresh_items(night.lake, store, manifest.version)
 
 
-def _record(night: Night, manifest: Manifest, tables: list[Table], changes: tuple[str, int]) -> None:
+def _record(night: Night, manifest: Manifest, tables: list[Table], **notes: Any) -> None:
     """The API's servers watch this table, and switch to the version when it commits."""
     pinned = {table.name: night.lake.version(table) for table in tables}
     columns = {
@@ -114,8 +118,7 @@ def _record(night: Night, manifest: Manifest, tables: list[Table], changes: tupl
         events=sum(night.counts.values()),
         tables=pinned,
         lists=manifest.lists,
-        min_rating=None if night.window.where("type = 'rating'").isEmpty() else night.feedback_config.min_rating,
-        changes=changes,
+        **notes,
     )
 
 

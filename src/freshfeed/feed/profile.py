@@ -15,10 +15,10 @@ from freshfeed.live.compiled import kernel, prefetch
 from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, expect, find, find_each, new_table, put
 from freshfeed.live.labels import Label
 
-MAX_INTERESTS = 500
+LIVE_INTERESTS = 400  # labels that actions may add to the long-term ones
 SKIP_STRENGTH = -0.5  # of a skip or a low rating, which the nightly feedback counts as 0
 _RECENCY = 0.5 ** (np.arange(user.RECENT_ACTIONS) / 8)  # by the number of later actions
-WINDOWS = LONG_TERM, TODAY, RECENT = range(3)
+WINDOWS = ("long_term", "today", "recent")
 # One per item, word or author. `age` counts the actions since; `verdict` is the latest approval or rejection.
 ACTION = np.dtype(
     {
@@ -61,10 +61,11 @@ def profile_of(query: Query, world: World, entries: Records) -> Profile:
     actions = actions[1 : _read_actions(entries, action_of, actions)]
     anchors, disliked = _anchors(actions, action_of, person.past.history, feed.anchors)
 
-    interests = Interests(new_table(MAX_INTERESTS), np.zeros(MAX_INTERESTS, np.int64), np.zeros((MAX_INTERESTS, 3)))
-    count = _read_interests(catalogue, actions, *person.long_term(world.settings.profiles), query.now, interests)
-    formula = feed.formula
-    weights = interests.windows[:count] @ np.array([formula.long_term, formula.today, formula.recent])
+    keys, shares = person.long_term(world.settings.profiles)
+    room = 1 + len(keys) + LIVE_INTERESTS
+    interests = Interests(new_table(room), np.zeros(room, np.int64), np.zeros((room, len(WINDOWS))))
+    count = _read_interests(catalogue, actions, keys, shares, query.now, interests)
+    weights = interests.windows[:count] @ np.array([getattr(feed.formula, window) for window in WINDOWS])
 
     follows = np.concatenate([entries["key"][entries["kind"] == user.FOLLOW][::-1], person.past.follows])
     followed = find_each(catalogue.token_of, follows) if len(follows) else NO_KEYS
@@ -174,7 +175,7 @@ def _read_interests(
     """Fill `interests` from place 1, and return the end. When it is full, older actions add no new label."""
     end = 1
     _expect_labels(catalogue, actions[: user.TODAY_ACTIONS], keys)
-    for at in range(min(len(keys), MAX_INTERESTS // 2)):
+    for at in range(len(keys)):
         end = _add(interests, end, find(catalogue.token_of, keys[at]), (shares[at], 0.0, 0.0))
     # The 1 keeps a lone skip from weighing as much as a lone dislike.
     all_today, all_recent = 1.0, 1.0
@@ -216,7 +217,7 @@ def _in_windows(action: np.void, place: int, now: float) -> tuple[float, float]:
 @kernel
 def _add(interests: Interests, end: int, token: int, parts: tuple[float, float, float]) -> int:
     place = find(interests.place_of, token)
-    if token and not place and end < MAX_INTERESTS:
+    if token and not place and end < len(interests.tokens):
         place, end = end, end + 1
         put(interests.place_of, token, place)
         interests.tokens[place] = token

@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from freshfeed.config.serving import Seen
 from freshfeed.frames import utc_day
-from freshfeed.lake import EVENTS, ITEMS
+from freshfeed.lake import EVENTS, FEEDBACK, ITEMS
 from freshfeed.similarity.blend import BY_CATEGORY, BY_GROUP, GROUP_WEIGHT
 
 FALLBACK_CATEGORIES = 3
@@ -54,7 +54,8 @@ def audience(feedback: DataFrame, barred: DataFrame, profiles: DataFrame, groups
 
 def remembered(feedback: DataFrame, config: Seen, day: date) -> DataFrame:
     """The feedback, less the items that were only shown, and long enough ago to return."""
-    return feedback.where(F.col("acted") | (F.date_diff(F.lit(day), utc_day(F.col("time"))) < config.days))
+    is_recent = F.date_diff(F.lit(day), utc_day(F.col("time"))) < config.days
+    return FEEDBACK.conform(feedback).where(F.col("acted").isNull() | F.col("acted") | is_recent)
 
 
 def _authored(items: DataFrame) -> DataFrame:
