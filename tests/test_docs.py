@@ -1,11 +1,15 @@
+import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from serving import Api
 
-from freshfeed.config import load_settings
+from freshfeed.config import Settings, load_settings
+from freshfeed.feed.plans import Plans
 
 ROOT = Path(__file__).parents[1]
 
@@ -44,3 +48,34 @@ def test_a_shipped_config_loads(path):
 def test_the_config_reference_is_current():
     printed = subprocess.check_output([sys.executable, ROOT / "scripts/config_reference.py"], text=True)
     assert printed == (ROOT / "docs/configuration.md").read_text()
+
+
+@pytest.mark.parametrize("example", blocks("feed.md", "yaml"), ids=["sources", "filters", "experiments"])
+def test_the_feed_examples_pass_the_checks_at_start(example, tmp_path):
+    (tmp_path / "config.yaml").write_text(example)
+    settings = load_settings(tmp_path / "config.yaml")
+    scene = next(iter(settings.scenes), "home")
+    assert Plans(settings).plan(scene, None, "rising" if settings.experiments else None) != Plans(Settings()).plan(
+        scene, None
+    )
+
+
+def test_the_table_of_sources_is_current():
+    rows = re.findall(
+        r"^\| (`.*`) \| .* \| ([\d, ]+) \| ", (ROOT / "docs/feed.md").read_text().split("### ")[0], re.MULTILINE
+    )
+    listed = [
+        pair
+        for names, quotas in rows
+        for pair in zip(re.findall(r"\w+", names), map(int, quotas.split(",")), strict=True)
+    ]
+    assert listed == [(name, source.quota) for name, source in Settings().feed.sources.items()]
+
+
+def test_the_api_example_gives_its_answer(home):
+    with Api(home) as api:
+        script = blocks("api.md", "sh")[0].replace("localhost:8000", api.url)
+        printed = subprocess.check_output(["bash", "-ec", script], text=True, env=os.environ | {"no_proxy": "*"})
+    answer, shown = json.loads(printed[printed.index('{"request_id"') :]), json.loads(blocks("api.md", "json")[0])
+    assert answer.keys() == shown.keys()
+    assert answer["items"] == [shown["items"][0] | {"score": pytest.approx(shown["items"][0]["score"], abs=0.05)}]

@@ -1,5 +1,6 @@
 import math
 from collections import Counter, defaultdict
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ from pyspark.sql import functions as F
 from freshfeed.config import Blocks, ItemList
 from freshfeed.events import id_hash
 from freshfeed.frames import exact_sum
+from freshfeed.lake import POOL
 from freshfeed.lists import item_lists
 from freshfeed.lists.item_to_item import _fewest_blocks
+from freshfeed.lists.priority import within_budget
 from freshfeed.synthetic import planted_log
 
 LISTS = {
@@ -185,3 +188,32 @@ def test_exact_sum_ignores_order(spark):
     ]
     assert sums == [math.fsum(values)] * 2
     assert sum(values) != sum(values[::-1])
+
+
+def test_the_budget_takes_the_rows_of_highest_priority(spark):
+    rows = spark.range(2000).selectExpr("id", "if(id < 1000, 0, id - 999.0) AS priority", "1 + id % 3 AS cost")
+    for budget in (0, 500, 3000, 4000):
+        kept = rows.where(within_budget(rows, F.xxhash64("id"), F.col("cost"), budget)).collect()
+        assert budget - 40 <= sum(row.cost for row in kept) <= budget
+        left_out = set(range(2000)) - {row.id for row in kept}
+        # Within a band, a factor of 1.09, a hash decides.
+        assert max(max(left_out, default=0) - 999, 0) <= 1.1 * min((row.priority for row in kept), default=2000)
+
+
+def test_the_pool_keeps_new_items_before_old_and_hidden_ones(home):
+    home.configure(pool={"size": 2})
+    now = datetime.now(UTC).isoformat()
+    home.load(
+        "items",
+        [
+            {"item_id": "hidden", "hidden": True, "published_at": now},
+            {"item_id": "old"},
+            {"item_id": "new", "published_at": now},
+        ],
+    )
+    rows = home.lake.read(POOL).sort(F.desc("priority")).collect()
+    assert [(row.item_id, row.hash) for row in rows] == [
+        ("new", id_hash("new")),
+        ("old", id_hash("old")),
+        (None, id_hash("hidden")),
+    ]
