@@ -103,3 +103,10 @@ def test_a_flood_of_served_items_stays_excluded_for_a_day_in_bounded_room():
 def test_a_newer_format_is_refused():
     with pytest.raises(FreshfeedError, match="format 2"):
         _ = UserState(b"\x02" + bytes(15)).entries
+
+
+def test_a_fold_is_not_mistaken_for_a_loss(site):
+    events = [("click", "v1"), ("impression", "v2"), ("click", "v1"), ("watch", "v3", {"watch_seconds": 1})]
+    state = site.person(*events).state.with_entries(served_entries([1], NOW - 900, 600) + served_entries([2], NOW, 600))
+    assert state.folded_up(NOW, MONTH).lacks(state.news, NOW) == b""
+    assert UserState().lacks(state.news, NOW) == state.news.tobytes()

@@ -1,5 +1,6 @@
 """`serve`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -14,6 +15,8 @@ def serve(
     workers: Annotated[int | None, typer.Option(min=1, max=256, help="Default: 1.")] = None,
 ) -> None:
     """Run the HTTP API, with the private Redis and Kafka unless others are configured."""
+    # Arrow's own allocator keeps a gigabyte after loading a million items. It reads this when it is imported.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from freshfeed.serve import server
 
     settings = context.obj.settings

@@ -168,7 +168,8 @@ def _exclude(table: Records, entries: Records, history: Records, more: Keys, now
     for at in range(len(entries)):
         entry = entries[at]
         was_shown = entry["kind"] == user.IMPRESSION and now < entry["time"] + seen_seconds
-        if was_shown or user.ACTION <= entry["kind"] <= user.SKIP or user.is_held(entry, reports, now):
+        was_served = entry["kind"] == user.SERVED and user.is_held(entry["time"], entry["value"], reports, now)
+        if was_shown or was_served or user.ACTION <= entry["kind"] <= user.SKIP:
             put(table, _mark(entry["key"]), 1)
     for at in range(len(history)):
         put(table, _mark(history[at]["item"]), 1)

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import AwareDatetime, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from freshfeed.config.section import Name, Section
 from freshfeed.events import MAX_ID_LENGTH, id_hash
@@ -18,6 +18,7 @@ from freshfeed.live.labels import Label, text_key
 MAX_RULES = 10_000
 FACTOR_UNIT, BANNED = 1_000_000, -1
 Text = Annotated[str, StringConstraints(min_length=1, max_length=MAX_ID_LENGTH)]
+Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=time.tzinfo or UTC))]
 _LABELS = {"author_id": Label.AUTHOR, "category": Label.CATEGORY, "tag": Label.TAG}
 _OWN_FIELDS = {"pin": "position", "boost": "factor", "pool": "pool"}
 
@@ -32,8 +33,8 @@ class Rule(Section):
     factor: float | None = Field(None, ge=0.001, le=1000, description="Of a boost: multiplies the score.")
     pool: Name | None = Field(None, description="The pool that the item joins; `editors` has a source by default.")
     scene: Name | None = Field(None, description="Unset: every scene.")
-    starts_at: AwareDatetime | None = None
-    ends_at: AwareDatetime | None = None
+    starts_at: Time | None = None
+    ends_at: Time | None = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -59,7 +60,7 @@ class Edit(Section):
     """One entry of the record of changes. With no `rule`, it removes the rule of that id."""
 
     edit_id: str
-    time: datetime
+    time: Time
     rule_id: str
     rule: Rule | None
     editor: str | None = None

@@ -79,12 +79,15 @@ class UserState(NamedTuple):
 
     def lacks(self, entries: Records, now: float) -> bytes:
         """Those of the entries that have left no trace in this state."""
-        present, filters = set(self.entries.tolist()), self.filters
-        return _packed(
-            entry
-            for entry in entries.tolist()
-            if entry not in present and not (entry[2] <= IMPRESSION and seen.holds(filters, entry[0], now))
-        )
+        own, filters = self.entries, self.filters
+        latest, reports = {(key, kind): time for key, time, kind, _ in own.tolist()}, reports_impressions(own, now)
+        lacking = []
+        for key, time, kind, value in entries.tolist():
+            if latest.get((key, kind), -1) >= time or (kind <= IMPRESSION and seen.holds(filters, key, now)):
+                continue
+            if kind != SERVED or is_held(time, value, reports, now):
+                lacking.append((key, time, kind, value))
+        return _packed(lacking)
 
     def folded_up(self, now: float, seen_seconds: int) -> "UserState":
         """The same state with an empty journal."""
@@ -114,17 +117,18 @@ def reports_impressions(entries: Records, now: float) -> bool:
 
 
 @kernel
-def is_held(entry: np.void, reports: bool, now: float) -> bool:
-    """Whether this is a served item that still counts as recommended today."""
-    seconds = entry["value"] if reports and entry["value"] >= 0 else DAY
-    return bool(entry["kind"] == SERVED and now < entry["time"] + seconds)
+def is_held(time: int, lapse: int, reports: bool, now: float) -> bool:
+    """Whether an item that was served at `time` still counts as recommended today."""
+    return now < time + (lapse if reports and lapse >= 0 else DAY)
 
 
 @kernel
 def _mark_held(entries: Records, filters: Words, now: float, held: Records) -> None:
     reports = reports_impressions(entries, now)
     for at in range(len(entries)):
-        held[at] = is_held(entries[at], reports, now) and not seen.holds(filters, entries[at]["key"], now)
+        entry = entries[at]
+        held[at] = entry["kind"] == SERVED and is_held(entry["time"], entry["value"], reports, now)
+        held[at] = held[at] and not seen.holds(filters, entry["key"], now)
 
 
 def _latest_actions(actions: Records, now: float) -> bytes:

@@ -125,6 +125,11 @@ class Tail:
         covered = self._start.offset if self._start.topic_id == topic_id else 0
         self.close()
         self.position = Mark(topic_id, max(first, covered, self._copy.end(topic_id).offset))
+        if self.position.offset > log.ends(_KAFKA_SECONDS)[Topic.CHANGES].offsets[0]:  # new changes would go unseen
+            raise RuntimeError(
+                f"Kafka has lost the newest records of {log.name(Topic.CHANGES)}. Run `freshfeed nightly`, delete that "
+                "topic, and send the takedowns and edits since the last night again."
+            )
         self._copy.add(self.position, [], [])
         # It joins no group, though the client wants a name for one.
         settings = {"group.id": f"{log.prefix}serve", "enable.auto.commit": False, "auto.offset.reset": "earliest"}

@@ -67,7 +67,6 @@ class ItemKeeper:
         self.writer = self.pool.write(self._index, time.time(), self._draft.allocate)
         self.items = Items(self.writer.arrays, list(self._index.orders), self.pool.is_whole)
         self._draft.settle()
-        pa.default_memory_pool().release_unused()
 
 
 class BlockKeeper:

@@ -8,7 +8,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 from deltalake import DeltaTable
-from deltalake.exceptions import TableNotFoundError
+from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
@@ -46,6 +46,9 @@ class LakeReader:
             table = DeltaTable(path, version, self._options)
         except TableNotFoundError:
             return None
+        except (DeltaError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise FreshfeedError(f"Cannot read {path}: {cause}. Check lake.url and lake.storage.") from None
         check_format(path, table.schema().fields[0].metadata.get(FORMAT_KEY))
         return Snapshot(table)
 

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from freshfeed import lake_format
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
@@ -121,6 +123,7 @@ class Loader:
                 load(snapshot, snapshot.stamp if snapshot else {})
                 self._names[name] = snapshot.name if snapshot else ""
                 self._copy.trim(self._covered)
+                pa.default_memory_pool().release_unused()
 
     def _load_pool(self, snapshot: Snapshot | None, stamp: dict[str, Any]) -> None:
         pool, mark, after = Pool(pool_table(snapshot) if snapshot else None), Mark(*stamp.get("changes", ())), 0

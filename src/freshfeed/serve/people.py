@@ -159,9 +159,7 @@ class People:
             if wants_past and not (is_stale := not more[0]):  # else Redis was emptied, or is behind
                 copy.version, copy.owner, copy.past = version, more[1].decode() if more[1] else None, Past.of(*more[2:])
             copy.cells = orjson.loads(fields) if fields else copy.cells
-            copy.state = (
-                stored if stored.journal.startswith(copy.state.journal) else await self._mended(copy, stored, now)
-            )
+            copy.state = stored if stored.journal.startswith(held.journal) else await self._mended(copy, stored, now)
             copy.is_cut_off = False
         except RedisDownError:
             is_stale = copy.is_cut_off = True

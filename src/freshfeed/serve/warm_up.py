@@ -26,7 +26,8 @@ def warm_up() -> None:
     entries = [user.pack_entry(id_hash(str(at)), int(_NOW), kinds[at % len(kinds)], 32) for at in range(10)]
     state = user.UserState().with_entries(b"".join(entries))
     folded = state.folded_up(_NOW, user.DAY)
-    folded.with_entries(entries[0]).folded_up(_NOW, user.DAY).lacks(state.news, _NOW)
+    folded.with_entries(entries[0]).folded_up(_NOW, user.DAY)
+    user.UserState().lacks(state.news, _NOW)
     feed = settings.feed.model_copy(update={"fine": 1})
     plan = Plans(settings.model_copy(update={"feed": feed})).plan(HOME, None)
     query = Query(
