@@ -371,3 +371,11 @@ def test_the_table_of_excluded_items_is_evenly_filled(site):
     query = Query(Person(), site.plans.plan(HOME, None), NOW, excluded=site.items.hashes[1:201].copy())
     taken = gate_for(query, site.world, None).excluded["key"] != 0
     assert all(30 < quarter.sum() < 70 for quarter in taken.reshape(4, -1))
+
+
+def test_the_title_of_a_hidden_anchor_is_not_shown():
+    site = Site(ITEMS, LISTS)
+    person = site.person(("click", "v1"))
+    assert site.page(person)[0]["because_title"] == "About things"
+    site.write({"item_id": "v1", "hidden": True})
+    assert (site.page(person)[0]["because"], site.page(person)[0]["because_title"]) == ("v1", None)

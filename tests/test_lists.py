@@ -191,7 +191,7 @@ def test_exact_sum_ignores_order(spark):
 
 
 def test_the_budget_takes_the_rows_of_highest_priority(spark):
-    rows = spark.range(2000).selectExpr("id", "if(id < 1000, 0, id - 999.0) AS priority", "1 + id % 3 AS cost")
+    rows = spark.range(2000).selectExpr("id", "if(id < 1000, 0, id - 999d) AS priority", "1 + id % 3 AS cost")
     for budget in (0, 500, 3000, 4000):
         kept = rows.where(within_budget(rows, F.xxhash64("id"), F.col("cost"), budget)).collect()
         assert budget - 40 <= sum(row.cost for row in kept) <= budget

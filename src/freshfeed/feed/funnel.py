@@ -181,5 +181,5 @@ def _described(scope: Scope, ranked: Ranked, rows: Keys, picks: Keys, slots: Key
 def _reason(scope: Scope, sort: str | None, because: int) -> tuple[str | None, str | None]:
     items = scope.world.items
     if sort == "item":
-        return items.name(find(items.arrays.row_of, because))
+        return items.as_anchor(find(items.arrays.row_of, because), scope.query.now)
     return (items.label(because) if sort == "label" else scope.group if sort == "group" else None), None

@@ -28,7 +28,7 @@ def similar(query: Query, world: World, item_id: str, lists: Lists, name: str | 
     if name:
         recall.from_blend(blend(lists, {name: 1}, anchor), 0, query.n, 1.0)
         found = [
-            describe(items, each, score, name, (item_id, items.name(row)[1]))
+            describe(items, each, score, name, (item_id, items.as_anchor(row, query.now)[1]))
             for each, _, _, score in recall.candidates.tolist()
         ]
     tokens = within(items.arrays.labels, int(items.arrays.items["labels"][row])).astype(np.int64)

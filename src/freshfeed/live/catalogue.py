@@ -74,7 +74,7 @@ class Items:
         self.orders, self.is_whole = orders, is_whole
         self.hashes = self.arrays.items["hash"]
         self._names, self._text = views["names"], views["text"].data
-        self._token_texts = self.arrays.tokens["text"]
+        self._token_texts, self._untils = self.arrays.tokens["text"], self.arrays.items["until"]
 
     def __len__(self) -> int:
         return int(self.arrays.counts[1])
@@ -89,6 +89,11 @@ class Items:
         """The id and the title."""
         item_id, title, _ = self._names.item(row)
         return self._string(item_id), self._string(title)
+
+    def as_anchor(self, row: int, now: float) -> tuple[str | None, str | None]:
+        """The id, and the title unless the item was taken down: clients show it, as in "because you watched"."""
+        item_id, title = self.name(row)
+        return item_id, title if now < self._untils.item(row) else None
 
     def label(self, token: int) -> str | None:
         return self._string(self._token_texts.item(token))

@@ -61,7 +61,7 @@ class CatalogueWriter:
         born = np.where(known & np.isinf(batch.since), records["born"][rows], batch.born)
         # Chains are sorted by their rows' scores, so an item whose score changes leaves its row behind.
         is_new = ~known | (born != records["born"][rows])
-        records["until"][rows] = 0
+        old_rows = rows.copy()
         rows[is_new] = self._take("items", int(is_new.sum()))
         tokens = {each.kind: self._tokens(each)[each.codes] for each in batch.labellings}
         owners = {each.kind: each.owners for each in batch.labellings}
@@ -80,6 +80,7 @@ class CatalogueWriter:
         names = self.arrays["names"]
         names["id"][rows], names["title"][rows] = self._append_text(batch.ids), self._append_text(batch.titles)
         names["written"][rows] = batch.written
+        records["until"][old_rows] = 0
         for name, values in [*fields.items(), ("until", batch.until)]:
             records[name][rows] = values
         put_each(self.arrays["row_of"], batch.hashes, rows)

@@ -4,11 +4,9 @@ import asyncio
 import os
 import time
 from contextlib import nullcontext, suppress
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 from cachetools import TTLCache
 from fastapi import HTTPException
 
@@ -27,6 +25,7 @@ from freshfeed.serve import metrics
 from freshfeed.serve.bodies import FeedBody, RankBody, SimilarQuery
 from freshfeed.serve.cursor import MAX_SHOWN, Cursor
 from freshfeed.serve.load import Load
+from freshfeed.serve.page_log import count_page, record_of
 from freshfeed.serve.people import People
 from freshfeed.serve.producer import Producers
 from freshfeed.serve.redis_link import RedisDownError, RedisLink
@@ -35,7 +34,6 @@ from freshfeed.store import Shelf, Store
 
 ATTEMPTS = 50  # each conflict means that another page of the same user went through
 RANKINGS, RANKING_SECONDS = 2000, 300
-# The rest of the deadline is for the sources in memory.
 _LISTS_SHARE_OF_DEADLINE = 2 / 3
 _ANONYMOUS = Person()
 
@@ -100,7 +98,7 @@ class Answers:
             answer["explain"] = _explained(trace, query)
         if not body.dry_run:
             self._log(answer, name, "feed", query)
-            asyncio.get_running_loop().call_soon(_count, answer, trace, query)
+            asyncio.get_running_loop().call_soon(count_page, answer, trace, query)
         return answer
 
     async def rank(self, body: RankBody, view: View) -> Json:
@@ -164,8 +162,10 @@ class Answers:
         else:
             ranking = None
         if not ranking or len(ranking.ranked.scores) < 2 * query.n:
-            trace.deadline = time.perf_counter() + query.plan.feed.deadline_ms / 1000
+            start, seconds = time.perf_counter(), query.plan.feed.deadline_ms / 1000
             await self._fetch(scope.lists, view, query)
+            # A wait behind other requests is no fault of the sources in memory, which keep their share.
+            trace.deadline = max(start + seconds, time.perf_counter() + seconds * (1 - _LISTS_SHARE_OF_DEADLINE))
             trace.done("lists")
             ranking = _Ranking(basis, funnel.rank(scope, needs, trace), query.now)
         page = funnel.page(scope, ranking.ranked, explain)
@@ -188,28 +188,7 @@ class Answers:
     def _log(self, answer: Json, request_id: str, route: str, query: Query) -> None:
         """The record is made after the answer has been written."""
         answer["request_id"] = request_id
-        asyncio.get_running_loop().call_soon(self._send_record, answer, route, query)
-
-    def _send_record(self, answer: Json, route: str, query: Query) -> None:
-        items = [
-            {
-                "item_id": item["item_id"],
-                "position": position,
-                "score": item["score"],
-                "source": item["source"],
-                "because": item["because"],
-                "slot": item.get("slot"),
-            }
-            for position, item in enumerate(answer["items"], query.offset + 1)
-        ]
-        record = {name: answer[name] for name in ("request_id", "fallback", "degraded", "arms", "versions")} | {
-            "time": datetime.fromtimestamp(query.now, UTC),
-            "route": route,
-            "user_id": next(iter(query.person.ids), None),
-            "scene": query.scene,
-            "items": items,
-        }
-        self._producers.log_page(orjson.dumps(record, option=orjson.OPT_UTC_Z))
+        asyncio.get_running_loop().call_soon(lambda: self._producers.log_page(record_of(answer, route, query)))
 
 
 def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_degraded: bool) -> Json:
@@ -227,14 +206,3 @@ def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_d
 def _explained(trace: Trace, query: Query) -> Json:
     milliseconds = {stage: round(1000 * seconds, 3) for stage, seconds in trace.seconds.items()}
     return {"recalled": trace.recalled, "skipped": trace.skipped, "milliseconds": milliseconds, "width": query.width}
-
-
-def _count(answer: Json, trace: Trace, query: Query) -> None:
-    metrics.of(metrics.PAGES, answer["fallback"], answer["degraded"], query.width < 1).inc()
-    for stage, seconds in trace.seconds.items():
-        metrics.of(metrics.STAGE_SECONDS, stage).observe(seconds)
-    for source, count in trace.recalled.items():
-        if count:
-            metrics.of(metrics.SOURCE_ITEMS, source).inc(count)
-    for source, reason in trace.skipped.items():
-        metrics.of(metrics.SOURCES_SKIPPED, source, reason).inc()

@@ -17,6 +17,7 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError
 
 from freshfeed.serve import metrics
+from freshfeed.serve.load import Patience
 
 DOWN_SECONDS, WARNING_SECONDS = 1, 60
 # A key, and what to read of it: b"" for a string, b"h" and a field for a hash, b"z" and a member for a sorted set.
@@ -65,8 +66,9 @@ class RedisLink:
         connection = self._idle.pop() if self._idle else self._connect()
         seconds = min(timeout or self._timeout, self._timeout)
         try:
-            async with asyncio.timeout(seconds):
-                reply = await _evaluate(connection, script, (len(keys), *keys, *arguments))
+            async with asyncio.timeout(None) as timer:
+                with Patience(timer, seconds):
+                    reply = await _evaluate(connection, script, (len(keys), *keys, *arguments))
         except (redis.RedisError, OSError) as error:  # which includes TimeoutError
             await connection.disconnect(nowait=True)  # its name may lead to another primary by now
             metrics.REDIS_FAILURES.inc()
