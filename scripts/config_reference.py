@@ -25,7 +25,10 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
             joint: kind for joint, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)
         }
         if field.description:
-            default = "" if sections or field.default in (None, {}) else f"`{json.dumps(field.default, default=str)}`"
+            is_blank = sections or field.default in (None, {})
+            default = (
+                "required" if field.is_required() else "" if is_blank else f"`{json.dumps(field.default, default=str)}`"
+            )
             yield f"| `{prefix}{name}` | {default} | {field.description} |"
         for joint, section in sections.items():
             yield from rows(section, f"{prefix}{name}{joint}")

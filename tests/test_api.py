@@ -63,6 +63,7 @@ def api(shared_home):
         }
         for item in range(400)
     ]
+    items.append({"item_id": "from the phone", "author_id": "phone"})
     home.load("items", [*items, {"item_id": "barred", "hidden": True, "categories": ["sync"]}])
     users = [{"user_id": f"f{n}", "Gender": "F", "Age": 30} for n in range(4)]
     home.load("users", [*users, {"user_id": "owner", "aliases": ["phone"]}])
@@ -126,6 +127,13 @@ def test_an_alias_shares_its_owners_state(api):
     api.act("phone", "click", "v22")
     for user in ("owner", "phone"):
         assert not {"v1", "v22", "v51", "v101"} & set(api.peek(user, n=400))  # the last two are the blocked author's
+    assert ids(api.post("rank", {"user_id": "owner", "item_ids": ["from the phone"]})) == []
+    api.post("items", {"item_id": "teens", "attributes": {"territories": "ar", "age_rating": 16}})
+    api.post("users", [{"user_id": "phone", "attributes": {"age": 7}}, {"user_id": "owner", "attributes": {"age": 40}}])
+    assert [api.peek(user, scene="regional", context={"country": "ar"}) for user in ("owner", "phone")] == [
+        ["teens"],
+        [],
+    ]
     api.act("tablet", "click", "v33")
     api.post("users", [{"user_id": each, "aliases": ["tablet"]} for each in ("first", "second")])
     assert "v33" not in api.peek("first", n=400)
@@ -165,7 +173,7 @@ def test_an_anonymous_cursor_keeps_its_request_and_never_repeats(api):
     page = api.feed(None, n=7, categories=["anon"], filter={"language": "pt"}, exclude=["anon28"])
     shown = ids(page)
     while page["cursor"]:
-        page = api.post("feed", {"cursor": page["cursor"]})
+        page = api.post("feed", {"cursor": page["cursor"], "n": None, "filter": {"language": ["pt", "de"]}})
         shown += ids(page)
     assert sorted(shown) == sorted(names[:28])
 
@@ -227,8 +235,9 @@ def test_item_writes_merge_by_field_and_time(api):
     assert title("merged") == title("merged apart") == ["t3"]
     api.post("items", {"item_id": "barred", "title": "from a sync"})
     assert title("barred") == []
-    api.post("items", {"item_id": "merged", "hidden": False, "updated_at": time.time() + 8 * 3600})
-    api.post("items", {"item_id": "merged", "hidden": True})
+    ahead = {"item_id": "merged", "hidden": False, "updated_at": time.time() + 8 * 3600}
+    for write in (ahead, {"item_id": "merged", "hidden": True}, ahead):
+        api.post("items", write)
     api.post("items", {"item_id": "merged", "hidden": False, "updated_at": "2024-04-01"})
     assert title("merged") == []
 
@@ -307,7 +316,7 @@ def test_an_editors_rules_apply_at_once_and_are_recorded(api):
     rules = [
         {"action": "pin", "item_id": "edited1", "position": 3, "editor": "desk", "note": "launch"},
         {"action": "boost", "item_id": "edited2", "factor": 50},
-        {"action": "ban", "tag": "spam"},
+        {"action": "ban", "tag": "spam "},
         {"action": "pool", "item_id": "v388", "pool": "editors"},
     ]
     made = [api.admin("POST", json=rule) for rule in [*rules, rules[0]]]
@@ -320,6 +329,7 @@ def test_an_editors_rules_apply_at_once_and_are_recorded(api):
         api.admin("DELETE", params={"rule_id": edit["rule_id"], "editor": "night desk"})
     assert sorted(api.peek(None, n=20, categories=["edited"])) == sorted(names)
     assert [edit["editor"] for edit in api.admin("GET", "edits")[-5:]] == ["desk"] + ["night desk"] * 4
+    assert "No source reads" in api.admin("POST", status=422, json=rules[3] | {"pool": "editor"})["detail"]
     assert "needs position" in api.admin("POST", status=422, json={"action": "pin", "item_id": "x"})["detail"]
 
 
@@ -341,7 +351,7 @@ def test_arms_are_stable_and_can_be_named(api):
         ("feed", b'{"context": {"a": "\\ud800"}, "filter": {"a": {"context": "a"}}}', 422, "JSON"),
         ("feed", b'{"cursor": "e30=.."}', 422, "cursor"),
         ("feed", b'{"filter": {"age": {"below": 3}}}', 422, "below"),
-        ("feed", b'{"filter": {"age": {"at_most": NaN}}}', 422, "at_most"),
+        ("feed", b'{"filter": {"age": {"at_most": NaN}}}', 422, "filter.age.at_most: Input should be a finite"),
         ("feed", b"{", 422, "JSON"),
         ("feed", b"[" * 100_000, 422, "recursion"),
         ("feed", b" " * (2**20 + 1), 413, "1 MiB"),
@@ -350,6 +360,8 @@ def test_arms_are_stable_and_can_be_named(api):
         ("events", b"[" + b"{}," * 10_000 + b"{}]", 413, "10,000"),
         ("events", b" " * (10 * 2**20 + 1), 413, "10 MiB"),
         ("events", b'{"user_id": "u", "item_id": "i", "type": "click"}', 422, "no time"),
+        ("events", b'{"user_id": 1, "item_id": 1, "type": "rating", "value": 101, "time": 1e9}', 422, "min_rating"),
+        ("items", b'{"item_id": "i", "expires_at": "20240301120000"}', 422, "not a date"),
         ("items", b'{"item_id": "i", "hiden": true}', 422, "'hiden' is unknown"),
         ("users", json.dumps({"user_id": "u", "attributes": {"a": "x" * 300_000}}).encode(), 422, "longer than"),
     ],

@@ -133,7 +133,7 @@ def test_the_coarse_rank_keeps_what_the_fine_rank_would_choose(site):
         (["US", "xx"], "pipes"),
         ("US, CA", "commas"),
         ({"none_of": "us"}, "list number text"),
-        ({"none_of": []}, "list pipes commas number text"),
+        ({"none_of": []}, "list pipes commas number text postgres"),
         ({"none_of": {"context": "nothing"}}, ""),
         ({"context": "Country"}, "list"),
         ({"user": "nothing"}, ""),
@@ -153,11 +153,14 @@ def test_conditions_and_missing_values(condition, expected):
         "number": "12",
         "text": "12+",
         "long": "x" * 5000,
+        "object": '{"US": true}',
+        "objects": '[{"code": "US"}]',
+        "postgres": "{US,CA}",
     }
     site = Site(
         [{"item_id": "none"}, *({"item_id": name, "attributes": {"Key": each}} for name, each in values.items())]
     )
-    person = Person(("reader",), cells={"attributes.AGE": (0, "13")})
+    person = Person(("reader",), cells={"attributes.age": (0, "13")})
     assert sorted(site.ids(person, filter=filter_of({"key": condition}), context={"country": "pt"})) == sorted(
         expected.split()
     )
@@ -169,6 +172,12 @@ def test_yaml_keeps_a_filters_values_as_they_are_written(tmp_path):
     )
     settings = load_settings(tmp_path / "config.yaml")
     assert (settings.feed.filter["region"].none_of, settings.lists["a"].binary) == (["NO", "010", "true"], True)
+
+
+def test_a_repeated_key_is_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("feed:\n  filter: {a: b}\n  filter: {c: d}")
+    with pytest.raises(FreshfeedError, match=r"(?s)'filter' is repeated.*line 3"):
+        load_settings(tmp_path / "config.yaml")
 
 
 def test_the_page_fills_from_beyond_every_chain():

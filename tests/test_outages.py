@@ -114,6 +114,18 @@ def test_a_failover_to_a_lagging_replica_repeats_no_page(api, pages):
         assert not set(shown) & set(other.peek(user, n=1000))
 
 
+def test_a_copy_keeps_an_attribute_that_redis_lost(api):
+    redis = open_store(api.home.settings).client
+    before = set(redis.keys("*u{*"))
+    api.post("users", {"user_id": "young", "attributes": {"age": 30}})
+    [key] = set(redis.keys("*u{*")) - before
+    replica = redis.get(key)
+    assert api.peek("young", scene="adult")
+    api.post("users", {"user_id": "young", "attributes": {"Age": 8}})
+    redis.set(key, replica, ex=600)
+    assert api.peek("young", scene="adult") == []
+
+
 def test_a_full_redis_degrades_the_page_and_repeats_nothing(api):
     redis = open_store(api.home.settings).client
     shown = ids(api.feed("crowded"))
@@ -203,6 +215,16 @@ def test_sigterm_finishes_open_requests(home):
         assert not (home.path / "serve" / str(api.process.pid)).exists()
 
 
+@pytest.mark.parametrize("seconds", [0.3, 1])
+def test_ctrl_c_during_the_start_ends_it_quietly(home, seconds):
+    command = [FRESHFEED, "serve", "--port", "0", "--home", home.path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as server:
+        assert any("admin calls" in line for line in server.stderr)
+        time.sleep(seconds)
+        os.killpg(server.pid, signal.SIGINT)
+        assert "Traceback" not in server.communicate(timeout=9)[1]
+
+
 def test_workers_do_not_outlive_their_loader(home):
     def is_gone():
         with socket.socket() as probe:
@@ -238,3 +260,14 @@ def test_a_lake_without_a_pool_is_refused_until_it_has_one(tmp_path, spark):
 def test_down_stops_the_api_too(api):
     assert api.home.run("down").out == "Stopped the API, the private Redis, the private Kafka.\n"
     assert api.process.wait(5) == 0
+
+
+def test_changes_outlive_the_brokers_data(home):
+    home.run("down")
+    shutil.rmtree(home.path / "kafka" / "data")
+    with Api(home) as api:
+        assert "has written them again" in api.log.read_text()
+    for copy in (home.path / "serve").glob("changes.sqlite*"):
+        copy.unlink()
+    with Api(home) as api:  # as another host, which has only the new topic
+        assert_the_filters_hold(api)

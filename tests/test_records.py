@@ -72,7 +72,7 @@ def test_the_api_and_import_read_an_event_alike(spark):
             accepted.append(json.loads(encoded(checker.check(event, NOW))))
             reasons.append(None)
         except FreshfeedError as error:
-            reasons.append(str(error).removesuffix(" of at most 1,000 entries"))
+            reasons.append(str(error).removesuffix(" of at most 1,000 entries").partition(" (")[0])
     imported, archived = (
         in_spark(spark, each, EVENTS).select(*EVENTS.forms, "reason").collect() for each in (given, accepted)
     )
@@ -107,7 +107,7 @@ def test_the_loader_and_the_lake_merge_items_alike(spark):
         "title": ["a", "b"],
         "hidden": [True, False],
         "tags": [[], ["x", "y"]],
-        "attributes": [{"k": "1"}, {"k": "2", "l": "3"}],
+        "attributes": [{"k": "1"}, {"K": "4"}, {"k": "2", "l": "3"}],
     }
     writes = [
         {"item_id": f"v{draw.randrange(40)}", "updated_at": 1_700_000_000 + draw.randrange(4)}
@@ -118,6 +118,7 @@ def test_the_loader_and_the_lake_merge_items_alike(spark):
     for at in range(0, len(writes), 7):
         pool.merge(in_seconds(checker.check(write, NOW)) for write in writes[at : at + 7])
     lake = merge_fields(ITEMS_TABLE.empty(spark), in_spark(spark, writes, ITEMS).where(F.col("reason").isNull()), ITEMS)
+    lake = lake.withColumn("attributes", F.transform_keys("attributes", lambda key, _: F.lower(key)))
     assert {each["item_id"]: [each.get(name) for name in options] for each in pool.edited()} == {
         row.item_id: [row[name] for name in options] for row in lake.collect()
     }

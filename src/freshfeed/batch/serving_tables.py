@@ -11,6 +11,7 @@ from freshfeed.batch import shelves
 from freshfeed.batch.archived import archived_changes
 from freshfeed.batch.night import Night
 from freshfeed.config.serving import Pool
+from freshfeed.frames import union_all
 from freshfeed.lake import BLOCKS, HOT_LISTS, ITEM_STATS, ITEMS, POOL, Lake, Table
 from freshfeed.lists.priority import with_priority, within_budget
 from freshfeed.similarity.blend import BY_GROUP
@@ -53,7 +54,11 @@ def write_hot_lists(night: Night, lists: DataFrame, popular: DataFrame, names: l
 
 def write_blocks(night: Night, standing: DataFrame) -> list[Table]:
     """Under each of a person's ids, since aliases are not known while Redis is down. Returns what it wrote."""
-    blocks = standing.where("blocks")
+    # What one of a person's ids wrote is their own under every id, and no follow lifts that.
+    authors = night.lake.read(ITEMS).select("author_id")
+    ids = night.owners.select(F.col("owner").alias("user_id"), F.explode(F.array("alias", "owner")).alias("author_id"))
+    own = ids.join(authors, "author_id", "left_semi").withColumn("time", F.timestamp_seconds(F.lit(2**33)))
+    blocks = union_all([standing.where("blocks"), own])
     if blocks.isEmpty():
         return []
     of_aliases = blocks.join(night.owners, F.col("user_id") == F.col("owner")).withColumn("user_id", F.col("alias"))

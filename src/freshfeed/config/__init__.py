@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -212,7 +213,7 @@ def load_settings(config: Path | str | None = None, home: Path | str | None = No
     try:
         settings = Settings(**values)
     except ValidationError as error:
-        raise FreshfeedError(f"Bad settings in {config or 'the environment'}. {problems(error)}") from None
+        raise FreshfeedError(f"Bad settings in {config or 'the environment'}. {problems(error.errors())}") from None
     except SettingsError as error:
         raise FreshfeedError(f"Bad settings in the environment: {error}. A list or a section is JSON.") from None
     return settings.model_copy(update={"home": Path(home).expanduser().absolute()}) if home else settings
@@ -220,6 +221,14 @@ def load_settings(config: Path | str | None = None, home: Path | str | None = No
 
 class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads Norway's NO as false and the region 010 as 8, so a filter would miss them. Here they stay text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """A repeated key would silently drop the first, which may be a filter."""
+        keys = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in keys[:at]:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         is_typed = node.tag.endswith((":bool", ":int"))

@@ -1,9 +1,11 @@
 """What all sections of the settings share."""
 
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$", max_length=64)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -15,6 +17,10 @@ class Section(
 ): ...
 
 
-def problems(error: ValidationError) -> str:
+def problems(errors: Iterable[Mapping[str, Any]]) -> str:
     """Each bad key with its fault, and never its value, which may be a secret."""
-    return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
+    # Where a key takes several types, pydantic names each in the path.
+    is_type = re.compile(r".*\[.*\]|Reference|constrained-\w+|float").fullmatch
+    paths = (([str(part) for part in each["loc"] if not is_type(str(part))], each["msg"]) for each in errors)
+    faults = dict.fromkeys(f"{'.'.join(path)}: {fault}" if path else fault for path, fault in paths)
+    return "; ".join(list(faults)[:10])

@@ -13,6 +13,7 @@ from freshfeed.feed.rules import BANNED, FACTOR_UNIT
 from freshfeed.live import seen, user
 from freshfeed.live.blocks import is_blocked
 from freshfeed.live.catalogue import Catalogue
+from freshfeed.live.cells import fold
 from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, find, new_table, put
 from freshfeed.live.labels import Label, attribute_key, number_of, parts_of, text_key, values_of
@@ -189,7 +190,7 @@ def _tests(query: Query) -> tuple[Records, Keys, bool]:
         return _NO_TESTS, NO_KEYS, False
     known = {
         "user": query.person.attributes,
-        "context": {name.strip().casefold(): value for name, value in query.context.items()},
+        "context": {fold(name): value for name, value in query.context.items()},
     }
     tests, operands = [], []  # type: list[tuple[int, int, float, int, int]], list[int]
     for name, condition in conditions:
@@ -220,7 +221,7 @@ def _tests_of(condition: Condition, known: dict[str, dict[str, str]]) -> Iterato
 def _values(given: Values, known: dict[str, dict[str, str]]) -> list[str]:
     if isinstance(given, Reference):
         origin, name = ("user", given.user) if given.user else ("context", given.context)
-        return values_of(known[origin].get(str(name).strip().casefold(), ""))
+        return values_of(known[origin].get(fold(str(name)), ""))
     return [value for text in ([given] if isinstance(given, str) else given) for value in values_of(text)]
 
 

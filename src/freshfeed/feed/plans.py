@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import prod
 
@@ -49,6 +50,12 @@ class Plans:
         combinations = [tuple(filter(None, choices)) for choices in product(*options)]
         self._plans = {(scene, choices): self._build(scene, choices) for scene in scenes for choices in combinations}
 
+    @cached_property
+    def pools(self) -> set[str]:
+        """The editor's pools that some source reads."""
+        sources = (named for plan in self._plans.values() for named in plan.feed.sources.items())
+        return {source.name or name for name, source in sources if source.kind == "pool"}
+
     def scene(self, name: str) -> str:
         """Once scenes are configured a misspelt name is an error, since it would escape that scene's filter."""
         scenes = self._settings.scenes
@@ -88,7 +95,7 @@ class Plans:
             try:
                 feed = Feed(**values)
             except ValidationError as error:
-                raise FreshfeedError(f"Bad settings in {place}. {problems(error)}") from None
+                raise FreshfeedError(f"Bad settings in {place}. {problems(error.errors())}") from None
             self._check_names(place, feed)
             conditions += feed.filter.items()
         return Plan(feed, conditions, dict(choices))

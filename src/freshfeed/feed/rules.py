@@ -18,6 +18,7 @@ from freshfeed.live.labels import Label, text_key
 MAX_RULES = 10_000
 FACTOR_UNIT, BANNED = 1_000_000, -1
 Text = Annotated[str, StringConstraints(min_length=1, max_length=MAX_ID_LENGTH)]
+LabelText = Annotated[Text, StringConstraints(strip_whitespace=True)]  # as an item's labels are
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=time.tzinfo or UTC))]
 _LABELS = {"author_id": Label.AUTHOR, "category": Label.CATEGORY, "tag": Label.TAG}
 _OWN_FIELDS = {"pin": "position", "boost": "factor", "pool": "pool"}
@@ -27,8 +28,8 @@ class Rule(Section):
     action: Literal["pin", "boost", "ban", "pool"]
     item_id: Text | None = None
     author_id: Text | None = None
-    category: Text | None = None
-    tag: Text | None = None
+    category: LabelText | None = None
+    tag: LabelText | None = None
     position: int | None = Field(None, ge=1, le=1000, description="Of a pin, counted from 1 across a cursor's pages.")
     factor: float | None = Field(None, ge=0.001, le=1000, description="Of a boost: multiplies the score.")
     pool: Name | None = Field(None, description="The pool that the item joins; `editors` has a source by default.")

@@ -52,6 +52,7 @@ def merge_fields(stored: DataFrame, writes: DataFrame, kind: Kind) -> DataFrame:
 
     Each field, and each key of `attributes` and `vectors`, takes the value with the latest `updated_at`; the later
     write wins a tie. A write with no `updated_at` counts as the latest, and leaves the field's time as it was.
+    Keys that differ only in letter case are one key, spelt as in the write that wins.
     """
     dated = F.col("updated_at") if "updated_at" in writes.columns else F.lit(None).cast("timestamp")
     order = F.col("_order") if "_order" in writes.columns else F.lit(0).cast("long")
@@ -64,8 +65,9 @@ def merge_fields(stored: DataFrame, writes: DataFrame, kind: Kind) -> DataFrame:
     cells = (
         new.unionByName(old)
         .repartition(kind.key)
-        .groupBy(kind.key, "field")
-        .agg(F.max(F.struct(when, "order", "value"))["value"].alias("value"), F.max("time").alias("time"))
+        .groupBy(kind.key, F.lower(F.trim("field")))
+        .agg(F.max(F.struct(when, "order", "value", "field")).alias("last"), F.max("time").alias("time"))
+        .select(kind.key, "last.field", "last.value", "time")
     )
     records = cells.groupBy(kind.key).agg(
         F.map_from_entries(F.collect_list(F.struct("field", "value"))).alias("cells"),

@@ -8,10 +8,15 @@ Cells = dict[str, tuple[float, Any]]
 _ATTRIBUTE = "attributes."
 
 
+def fold(name: str) -> str:
+    """`Country` and `country` are one attribute."""
+    return name.strip().lower()
+
+
 def cells_of(record: Mapping[str, Any], times: Mapping[str, float], default_time: float) -> Cells:
     values = {name: value for name, value in record.items() if name != "attributes" and value is not None}
     values |= {_ATTRIBUTE + key: value for key, value in dict(record.get("attributes") or {}).items()}
-    return {name: (times.get(name, default_time), value) for name, value in values.items()}
+    return {fold(name): (times.get(name, default_time), value) for name, value in values.items()}
 
 
 def merged(earlier: Cells, later: Cells) -> Cells:

@@ -39,19 +39,22 @@ def attribute_key(text: str) -> int:
 
 
 def values_of(text: str) -> list[str]:
-    """An attribute holds one value, or several as `a|b` or as a JSON array. A long text holds none."""
+    """An attribute holds one value, or several as `a|b` or as a JSON array. An object or a long text holds none."""
     if len(text) > MAX_ATTRIBUTE_LENGTH:
         return []
     values = text.split("|")
-    if text.startswith("["):
+    if text.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
-            values = [str(value) for value in json.loads(text) if value is not None]
+            parsed = json.loads(text)
+            if isinstance(parsed, dict) or any(isinstance(value, dict | list) for value in parsed):
+                return []
+            values = [str(value) for value in parsed if value is not None]
     return [value for value in values if value.strip()]
 
 
 def parts_of(value: str) -> list[str]:
     """`US, CA` may be meant as two values. Its parts can bar an item, and never admit one."""
-    parts = [part.strip(" []'\"") for part in re.split("[,;]", value)]
+    parts = [part.strip(" []{}()'\"") for part in re.split("[,;]", value)]
     return parts if parts != [value] else []
 
 

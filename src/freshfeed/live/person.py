@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from freshfeed.bloom import Words
 from freshfeed.config import Profiles
-from freshfeed.live.cells import Cells, attributes_of, cells_of, merged
+from freshfeed.live.cells import Cells, attributes_of, cells_of, fold, merged
 from freshfeed.live.hashing import Keys, Records
 from freshfeed.live.labels import Label, text_key
 from freshfeed.live.user import UserState
@@ -61,20 +61,17 @@ class Person:
     state: UserState = field(default_factory=UserState)
     past: Past = NO_PAST
     cells: Cells = field(default_factory=dict)  # what the API was told of the user
+    alias_attributes: dict[str, str] = field(default_factory=dict)  # they win: a child's tablet is not its owner
 
     @property
     def attributes(self) -> dict[str, str]:
-        """By their names in lower case; of two spellings of a name, the later write."""
-        cells = merged(self.cells, self.past.cells)
-        by_time = dict(sorted(cells.items(), key=lambda named: named[1][0]))
-        return {name.strip().casefold(): value for name, value in attributes_of(by_time).items()}
+        """By their names, as `fold` spells them."""
+        return attributes_of(merged(self.cells, self.past.cells)) | self.alias_attributes
 
     def group(self, group_by: list[str]) -> str:
         """As the nightly `groups` spells it."""
         attributes = self.attributes
-        return ", ".join(
-            f"{name}={attributes[name.casefold()].lower()}" for name in group_by if name.casefold() in attributes
-        )
+        return ", ".join(f"{name}={attributes[fold(name)].lower()}" for name in group_by if fold(name) in attributes)
 
     def long_term(self, config: Profiles) -> tuple[Keys, NDArray[np.float64]]:
         """Label keys and shares: the nightly profile, and `interests` that the night has not taken in yet."""

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from freshfeed.config.section import problems
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import EVENTS, ITEMS, USERS, Kind
 from freshfeed.feed.rules import Edit
@@ -22,7 +23,8 @@ from freshfeed.serve.guard import ADMIN, Guard
 from freshfeed.serve.intake import MAX_RECORDS
 from freshfeed.serve.producer import KafkaDownError
 from freshfeed.serve.records import json_schema
-from freshfeed.serve.worker import Wiring, Worker
+from freshfeed.serve.wiring import Wiring
+from freshfeed.serve.worker import Worker
 
 _REFUSAL = {
     "description": "`detail` names the cause.",
@@ -156,8 +158,5 @@ def _json(body: Any, status: int = 200) -> Response:
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, KafkaDownError):
         return _json({"detail": f"Kafka did not take the records ({error}). Send them again later."}, 503)
-    detail = str(error)
-    if isinstance(error, RequestValidationError):
-        faults = [f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in error.errors()[:10]]
-        detail = "; ".join(faults)[:2000]
+    detail = problems(error.errors())[:2000] if isinstance(error, RequestValidationError) else str(error)
     return _json({"detail": detail}, 422)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, Json, StringConstraints
+from pydantic import BaseModel, BeforeValidator, Field, Json, StringConstraints, model_validator
 
 from freshfeed.config.conditions import Filter
 from freshfeed.config.section import Section
@@ -40,6 +40,11 @@ class Body(Section, validate_default=False, coerce_numbers_to_str=False):
 
 
 class ListingBody(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
     categories: list[Id] = Field(default_factory=list, max_length=100, description="An item needs one of them.")
     filter: Filter = Field(default_factory=dict, description="Conditions by item attribute, beside the scene's.")
     context: Context = Field(default_factory=dict, description="Values that conditions refer to, such as `country`.")
@@ -72,7 +77,7 @@ class Signed(Section):
 
 class RuleBody(Rule, Signed):
     rule_id: Id | None = Field(
-        None, description="Replaces the rule of this id. Unset: made from action, target and scene."
+        None, description="Replaces the rule of this id. Unset: made from all but position and factor."
     )
 
 

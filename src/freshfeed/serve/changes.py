@@ -1,14 +1,14 @@
 """A host's copy of the topic `changes` since the last publish, so that a takedown outlives a restart without Kafka."""
 
+import logging
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, Producer, TopicPartition
 
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Log, Topic
@@ -19,7 +19,9 @@ _KAFKA_SECONDS, _RECHECK_SECONDS = 3, 15
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
-CREATE TABLE IF NOT EXISTS changes (topic_id TEXT, offset INT, key BLOB, value BLOB, UNIQUE (topic_id, offset));
+CREATE TABLE IF NOT EXISTS changes (
+    topic_id TEXT, offset INT, key BLOB, value BLOB, number INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (topic_id, offset)
+);
 """
 
 
@@ -48,7 +50,7 @@ class ChangeCopy:
     def add(self, start: Mark, offsets: list[int], changes: list[Change]) -> None:
         rows = [(start.topic_id, offset, *change) for offset, change in zip(offsets, changes, strict=True)]
         with self._lock, self._database as database:
-            database.executemany("INSERT OR IGNORE INTO changes VALUES (?, ?, ?, ?)", rows)
+            database.executemany("INSERT OR IGNORE INTO changes VALUES (?, ?, ?, ?, NULL)", rows)
             database.execute(f"PRAGMA user_version = {FORMAT}")
 
     def end(self, topic_id: str | None = None) -> Mark:
@@ -69,10 +71,23 @@ class ChangeCopy:
             yield after, [Change(*row[1:]) for row in rows]
 
     def trim(self, mark: Mark) -> None:
-        """Forget all before the last change that the lake holds. That one stays, so that rowids never go back."""
-        last = "SELECT max(rowid) FROM changes WHERE topic_id = ? AND offset < ?"
+        """Forget what the lake holds."""
+        self._delete("topic_id = ? AND offset < ?", *mark)
+
+    def strays(self, topic_id: str, covered: Mark) -> list[Change]:
+        """The changes of another topic, one that was deleted, that the lake may lack."""
+        query = (
+            "SELECT key, value FROM changes WHERE topic_id != ? AND NOT (topic_id = ? AND offset < ?) ORDER BY rowid"
+        )
+        with self._lock:
+            return [Change(*row) for row in self._database.execute(query, [topic_id, *covered])]
+
+    def keep_only(self, topic_id: str) -> None:
+        self._delete("topic_id != ?", topic_id)
+
+    def _delete(self, condition: str, *values: object) -> None:
         with self._lock, self._database as database:
-            database.execute(f"DELETE FROM changes WHERE rowid < ({last})", mark)
+            database.execute(f"DELETE FROM changes WHERE {condition}", values)
 
 
 class Tail:
@@ -112,13 +127,13 @@ class Tail:
 
     def close(self) -> None:
         if self._consumer:
-            with suppress(RuntimeError):
-                self._consumer.close()
+            self._consumer.close()
+            self._consumer = None
 
     def _connect(self) -> None:
         log = self._log
         log.ensure_topics(_KAFKA_SECONDS)
-        topic_id, [end] = log.ends(_KAFKA_SECONDS)[Topic.CHANGES]
+        topic_id = log.topic_id(Topic.CHANGES, _KAFKA_SECONDS)
         if self._consumer and topic_id == self.position.topic_id:
             return
         [first] = log.starts(_KAFKA_SECONDS)[Topic.CHANGES].offsets
@@ -131,8 +146,27 @@ class Tail:
                 "topic, and send the takedowns and edits since the last night again."
             )
         self._copy.add(self.position, [], [])
+        self._rescue(topic_id)
         # It joins no group, though the client wants a name for one.
         settings = {"group.id": f"{log.prefix}serve", "enable.auto.commit": False, "auto.offset.reset": "earliest"}
         self._consumer = Consumer({**log.client, **settings, "fetch.error.backoff.ms": 100})
         self._consumer.assign([TopicPartition(log.name(Topic.CHANGES), 0, self.position.offset)])
-        self.end_at_connect = end
+        self.end_at_connect = log.ends(_KAFKA_SECONDS)[Topic.CHANGES].offsets[0]
+
+    def _rescue(self, topic_id: str) -> None:
+        """Write to a topic that was made anew what only this copy still has, so that no takedown lapses."""
+        if strays := self._copy.strays(topic_id, self._start):
+            failures: list[object] = []
+            reports = {"delivery.report.only.error": True, "on_delivery": lambda error, _: failures.append(error)}
+            producer = Producer({**self._log.client, "enable.idempotence": True, **reports})
+            for some in range(0, len(strays), BATCH):
+                for key, value in strays[some : some + BATCH]:
+                    producer.produce(self._log.name(Topic.CHANGES), value, key)
+                if producer.flush(60) or failures:
+                    raise FreshfeedError("Kafka's topics are new, and it did not take the changes of the old ones.")
+            logging.getLogger(__name__).warning(
+                "Kafka's topics are new, so events that were not archived are lost. This host had %s changes to "
+                "items, blocks and rules, and has written them again.",
+                len(strays),
+            )
+        self._copy.keep_only(topic_id)

@@ -52,4 +52,4 @@ def decode(body: FeedBody) -> tuple[Cursor, FeedBody]:
     if body.user_id not in (None, first.user_id):
         raise FreshfeedError("The cursor belongs to another user_id.")
     given = {name: value for name in body.model_fields_set if (value := getattr(body, name)) not in _EMPTY}
-    return cursor, first.model_copy(update=given)
+    return cursor, first.model_copy(update=given | {"filter": first.filter | body.filter} if first.filter else given)

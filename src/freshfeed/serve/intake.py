@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import os
 import time
 from collections import defaultdict
@@ -15,7 +16,7 @@ from fastapi import HTTPException
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Topic
-from freshfeed.events import EVENTS, ITEMS, USERS, Kind
+from freshfeed.events import EVENTS, ITEMS, RATING_SCALES, USERS, Kind
 from freshfeed.feed.plans import Plans
 from freshfeed.feed.rules import MAX_RULES, Edit, Rule
 from freshfeed.live.entries import entries_of
@@ -29,6 +30,7 @@ from freshfeed.serve.user_writes import UserWrites, cells_in
 
 MAX_RECORDS = 10_000
 APPLY_SECONDS = 3
+_INSTANT = timedelta(microseconds=1)
 _REJECT_LENGTH = 10_000
 
 
@@ -69,7 +71,7 @@ class _Batch:
             key = record[self.kind.key]
             if "updated_at" not in record:
                 stored = datetime.fromtimestamp(max(last_written(record), 0), UTC)
-                record["updated_at"] = max(self.now, stored, latest.get(key, self.now))
+                record["updated_at"] = max(self.now, stored, latest.get(key, self.now)) + _INSTANT
                 self.values[at] = orjson.dumps(record, option=orjson.OPT_UTC_Z)
             latest[key] = max(record["updated_at"], latest.get(key, self.now))
 
@@ -90,7 +92,11 @@ class Intake:
         users: UserWrites,
     ) -> None:
         self._plans, self._viewer, self._producers, self._people, self._users = plans, viewer, producers, people, users
-        self._checkers = {kind.name: Checker(kind, settings.feedback.weights) for kind in (EVENTS, ITEMS, USERS)}
+        # Else one such event would stop the night, which cannot tell what is a good rating on that scale.
+        top_rating = RATING_SCALES[-1] if settings.feedback.min_rating is None else math.inf
+        self._checkers = {
+            kind.name: Checker(kind, settings.feedback.weights, top_rating) for kind in (EVENTS, ITEMS, USERS)
+        }
 
     async def events(self, body: bytes) -> Record:
         batch, view = self._batch(body, EVENTS), self._viewer.view()
@@ -137,7 +143,11 @@ class Intake:
         rule, standing = Rule(**body.model_dump(include=set(Rule.model_fields))), self._viewer.view().rules
         if rule.scene:
             self._plans.scene(rule.scene)
-        subject = rule.model_dump_json(include={"action", "item_id", "author_id", "category", "tag", "pool", "scene"})
+        if rule.pool and rule.pool not in self._plans.pools:
+            raise FreshfeedError(
+                f"No source reads the pool {rule.pool!r}. There are: {', '.join(sorted(self._plans.pools))}."
+            )
+        subject = rule.model_dump_json(exclude={"position", "factor"})
         rule_id = body.rule_id or hashlib.blake2b(subject.encode(), digest_size=8).hexdigest()
         if rule_id not in standing and len(standing) >= MAX_RULES:
             raise HTTPException(
@@ -152,7 +162,7 @@ class Intake:
 
     async def _edit(self, rule_id: str, rule: Rule | None, signed: Signed) -> Edit:
         # Edits apply in the order of their times, so this one must be the last whatever the hosts' clocks say.
-        after = [edit.time + timedelta(microseconds=1) for edit in self._viewer.view().edits[-1:]]
+        after = [edit.time + _INSTANT for edit in self._viewer.view().edits[-1:]]
         when = max([datetime.now(UTC), *after])
         edit = Edit(
             edit_id=os.urandom(16).hex(), time=when, rule_id=rule_id, rule=rule, editor=signed.editor, note=signed.note

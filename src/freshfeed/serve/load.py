@@ -5,7 +5,8 @@ import time
 
 from freshfeed.serve import metrics
 
-TICK_SECONDS, GRACE_SECONDS = 0.1, 0.01
+TICK_SECONDS = 0.1
+PATIENCE_STEPS = 20  # more turns of the event loop than it takes to connect and ask
 NARROWEST, NARROWING, WIDENING = 0.25, 0.8, 0.05
 
 
@@ -34,25 +35,22 @@ class Load:
 
 
 class Patience:
-    """Ends a wait after `seconds`, unless the worker is behind: the answer may then be there already, unread.
+    """Ends a wait after `seconds`, counted in steps that stretch while the worker is behind.
 
-    Without this, a busy worker would take a healthy Redis for dead.
+    With one plain timer, a busy worker would take a healthy Redis for dead while its answer lay unread.
     """
 
     def __init__(self, timer: asyncio.Timeout, seconds: float) -> None:
-        self._timer, self._loop = timer, asyncio.get_running_loop()
-        self._arm(seconds, is_last=False)
+        self._timer, self._step, self._loop = timer, seconds / PATIENCE_STEPS, asyncio.get_running_loop()
 
-    def __enter__(self) -> None: ...
+    def __enter__(self) -> None:
+        self._wait(PATIENCE_STEPS)
 
     def __exit__(self, *_: object) -> None:
         self._handle.cancel()
 
-    def _arm(self, seconds: float, is_last: bool) -> None:
-        self._handle = self._loop.call_later(seconds, self._check, time.monotonic() + seconds, is_last)
-
-    def _check(self, due: float, is_last: bool) -> None:
-        if is_last and time.monotonic() < due + GRACE_SECONDS:
-            self._timer.reschedule(self._loop.time())
+    def _wait(self, steps: int) -> None:
+        if steps:
+            self._handle: asyncio.TimerHandle = self._loop.call_later(self._step, self._wait, steps - 1)
         else:
-            self._arm(GRACE_SECONDS, is_last=True)
+            self._timer.reschedule(self._loop.time())

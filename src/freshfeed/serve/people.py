@@ -15,7 +15,7 @@ import orjson
 from cachetools import TTLCache
 
 from freshfeed.config import Settings
-from freshfeed.live.cells import Cells
+from freshfeed.live.cells import Cells, merged
 from freshfeed.live.person import NO_PAST, Past, Person
 from freshfeed.live.user import DAY, UserState
 from freshfeed.serve import metrics
@@ -70,11 +70,11 @@ class People:
     async def read(self, user_id: str, version: str | None, now: float) -> tuple[Person, bool]:
         """The person behind an id, and whether some of it may be missing or stale."""
         copy, is_stale = await self._refreshed(user_id, version, now)
-        ids: tuple[str, ...] = (user_id,)
-        if copy.owner:
-            ids = user_id, copy.owner
-            copy, is_stale = await self._refreshed(copy.owner, version, now)
-        return Person(ids, copy.state, copy.past, copy.cells), is_stale
+        person = Person((user_id,), copy.state, copy.past, copy.cells)
+        if not (owner := copy.owner):
+            return person, is_stale
+        copy, is_stale = await self._refreshed(owner, version, now)
+        return Person((user_id, owner), copy.state, copy.past, copy.cells, person.attributes), is_stale
 
     async def commit(self, person: Person, page: bytes, now: float) -> bool:
         """Record a page, unless it conflicts with one that came since `person` was read. Raises RedisDownError."""
@@ -132,7 +132,7 @@ class People:
     def learn(self, user_id: str, cells: Cells) -> None:
         """New fields, for the case that Redis is down at the user's next request."""
         if copy := self._copies.get(user_id):
-            copy.cells = cells
+            copy.cells = merged(copy.cells, cells)
 
     async def _fold(self, users: list[UserKeys], now: float) -> None:
         states = await self.journals.read(users)
@@ -158,7 +158,7 @@ class People:
                 [stored] = await self.journals.read([keys])
             if wants_past and not (is_stale := not more[0]):  # else Redis was emptied, or is behind
                 copy.version, copy.owner, copy.past = version, more[1].decode() if more[1] else None, Past.of(*more[2:])
-            copy.cells = orjson.loads(fields) if fields else copy.cells
+            copy.cells = merged(copy.cells, orjson.loads(fields)) if fields else copy.cells
             copy.state = stored if stored.journal.startswith(held.journal) else await self._mended(copy, stored, now)
             copy.is_cut_off = False
         except RedisDownError:

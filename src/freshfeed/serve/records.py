@@ -24,12 +24,13 @@ Record = dict[str, Any]
 MAX_ENTRIES = 1000  # of a list or an object
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NUMBER = re.compile(r"\d+(\.\d*)?", re.ASCII)
+_COMPACT_DATE = re.compile(r"20\d{10}(\d\d)?")  # as milliseconds, 20240301120000 would be in the year 2611
 _STRINGS = {"type": "array", "items": {"type": "string"}, "maxItems": MAX_ENTRIES}
 
 
 class Checker:
-    def __init__(self, kind: Kind, types: Collection[str]) -> None:
-        self._kind, self._types, self._forms = kind, types, kind.forms
+    def __init__(self, kind: Kind, types: Collection[str], top_rating: float = math.inf) -> None:
+        self._kind, self._types, self._forms, self._top_rating = kind, types, kind.forms, top_rating
         self._parsers = {name: _FORMS[form][0] for name, form in self._forms.items()}
         self._needed = _needed(kind)
 
@@ -66,6 +67,8 @@ class Checker:
             raise FreshfeedError("no item_id")
         if sort == "rating" and "value" not in event:
             raise FreshfeedError("a rating with no value")
+        if sort == "rating" and event["value"] > self._top_rating:
+            raise FreshfeedError(f"a rating above {self._top_rating} needs feedback.min_rating")
 
 
 def encoded(record: Record) -> bytes:
@@ -112,7 +115,7 @@ def _time(value: Any) -> datetime:
             time = datetime.fromisoformat(value.strip())
             return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
         value = float(value) if "." in value else int(value)
-    if value < 10**8:
+    if value < 10**8 or _COMPACT_DATE.fullmatch(str(value)):
         raise ValueError
     nanos = value * (10**9 if value < 10**11 else 10**6 if value < 10**14 else 10**3 if value < 10**17 else 1)
     return _EPOCH + timedelta(microseconds=nanos // 1000 if isinstance(value, int) else round(nanos / 1000))
@@ -196,6 +199,6 @@ _FORMS: dict[Form, tuple[Callable[[Any], Any], Record]] = {
 }
 _EXPECTED = (
     EXPECTED
-    | {Form.TEXT: "a string"}
+    | {Form.TEXT: "a string", Form.ID: f"{EXPECTED[Form.ID]} (a string that is not blank, or a 64-bit whole number)"}
     | {form: f"{EXPECTED[form]} of at most {MAX_ENTRIES:,} entries" for form in (Form.LABELS, Form.IDS, Form.MAP)}
 )

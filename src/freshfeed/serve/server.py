@@ -3,15 +3,15 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 import threading
 from collections.abc import Callable
-from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import uvicorn
 from filelock import FileLock
-from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from freshfeed.config import Settings
@@ -22,7 +22,7 @@ from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.loader import Loader
 from freshfeed.serve.metrics import FOLDER_VARIABLE
 from freshfeed.serve.warm_up import warm_up
-from freshfeed.serve.worker import Wiring
+from freshfeed.serve.wiring import Wiring
 from freshfeed.services.api_servers import server_folder
 from freshfeed.services.kafka_server import open_log
 from freshfeed.services.redis_server import open_store
@@ -66,6 +66,10 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
         threading.Thread(target=announce, daemon=True).start()
         loading = threading.Thread(target=loader.run, args=[warm_up, fail], daemon=True)
         loading.start()
+        # Ctrl-C reaches the whole process group, and would kill workers that are still importing. They inherit this
+        # thread's mask, and are stopped by the supervisor; the loader's thread takes the signal for it.
+        resource_tracker.ensure_running()  # which clears the mask when it starts
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             supervisor.run()
         finally:
@@ -112,7 +116,7 @@ def _admin_key(settings: Settings, say: Callable[[str], None]) -> str:
 
 def _uvicorn_config(wiring: Wiring) -> uvicorn.Config:
     return uvicorn.Config(
-        partial(_create_app, wiring),
+        wiring.create_app,
         factory=True,
         workers=wiring.settings.serve.workers,
         log_config=_LOGGING,
@@ -124,11 +128,5 @@ def _uvicorn_config(wiring: Wiring) -> uvicorn.Config:
         limit_concurrency=MAX_CONNECTIONS,
         timeout_keep_alive=75,  # longer than the usual load balancer's 60 s, so that it is the one to close
         timeout_graceful_shutdown=DRAIN_SECONDS,
-        timeout_worker_healthcheck=60,
+        timeout_worker_healthcheck=10,
     )
-
-
-def _create_app(wiring: Wiring) -> ASGIApp:
-    from freshfeed.serve.app import create_app  # only workers need the routes
-
-    return create_app(wiring)

@@ -6,11 +6,7 @@ import os
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
 
-from freshfeed.config import Settings
-from freshfeed.eventlog import Log
 from freshfeed.feed.plans import Plans
 from freshfeed.serve import shared
 from freshfeed.serve.answers import Answers
@@ -21,19 +17,8 @@ from freshfeed.serve.producer import Producers
 from freshfeed.serve.redis_link import RedisLink
 from freshfeed.serve.user_writes import UserWrites
 from freshfeed.serve.warm_up import warm_up
+from freshfeed.serve.wiring import Wiring
 from freshfeed.store import Store
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """What the main process hands to each worker."""
-
-    settings: Settings
-    folder: Path
-    log: Log
-    redis_url: str = field(repr=False)
-    admin_key: str = field(repr=False)
-    loader_pid: int
 
 
 class Worker:
