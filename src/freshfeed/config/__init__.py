@@ -21,8 +21,18 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsError
 
-from freshfeed.config.feed import Experiment, Feed, Index, Overlay
+from freshfeed.config.feed import Experiment, Feed, Index, Overlay, overlaid
 from freshfeed.config.inputs import Input
+from freshfeed.config.learning import (
+    BUILT_IN_OBJECTIVES,
+    MAX_FEATURES,
+    Feature,
+    Mlflow,
+    Objective,
+    Online,
+    Samples,
+    Training,
+)
 from freshfeed.config.section import Folder, Name, Section, Weight, problems
 from freshfeed.config.serving import Kafka, Pool, Seen, Serve
 from freshfeed.config.streaming import Stream
@@ -154,6 +164,12 @@ class Settings(
     feed: Feed = Feed()
     scenes: dict[Name, Overlay] = Field({}, description="Per scene, the keys of `feed` that differ in it.")
     experiments: dict[Name, Experiment] = Field({}, description="A/B tests. Within a layer, their order matters.")
+    features: dict[Name, Feature] = Field({}, max_length=MAX_FEATURES, description="Beside the built-in features.")
+    objectives: dict[Name, Objective] = Field({}, max_length=12, description="Laid over the built-in objectives.")
+    samples: Samples = Samples()
+    training: Training = Training()
+    online: Online = Online()
+    mlflow: Mlflow = Mlflow()
     index: Index = Index()
     pool: Pool = Pool()
     seen: Seen = Seen()
@@ -173,6 +189,24 @@ class Settings(
         if self.stream.ready_list and (self.feed.filter or self.scenes.get("home", {}).get("filter")):
             raise ValueError("stream.ready_list cannot apply a filter on attributes; read such a feed from the API")
         return self
+
+    @model_validator(mode="after")
+    def _learning_names_what_exists(self) -> Self:
+        named = {f"features.{name}": each.event_types for name, each in self.features.items()}
+        named |= {f"objectives.{name}": set(each.events) for name, each in self.objectives.items()}
+        for place, types in named.items():
+            if unknown := sorted(types - self.feedback.weights.keys()):
+                raise ValueError(f"{place}: the type {unknown[0]!r} is not in feedback.weights")
+        half_lives = self.stream.counters.half_lives_hours
+        for name, feature in self.features.items():
+            if feature.half_life_hours not in (None, *half_lives):
+                raise ValueError(f"features.{name}.half_life_hours must be one of the stream's: {half_lives}")
+        return self
+
+    @field_validator("objectives", mode="before")
+    @classmethod
+    def _over_built_in(cls, objectives: Any) -> Any:
+        return overlaid(BUILT_IN_OBJECTIVES, objectives) if isinstance(objectives, dict) else objectives
 
     @field_validator("lists")
     @classmethod
@@ -200,6 +234,20 @@ class Settings(
     @property
     def topic_inputs(self) -> dict[str, Input]:
         return {name: each for name, each in self.inputs.items() if each.topic}
+
+    @property
+    def trained_objectives(self) -> dict[str, Objective]:
+        return {name: each for name, each in self.objectives.items() if each.trained}
+
+    @property
+    def counted_types(self) -> set[str]:
+        """The event types that features count."""
+        return {name for feature in self.features.values() for name in feature.event_types}
+
+    @property
+    def vector_names(self) -> list[str]:
+        """The item vectors that features read."""
+        return sorted({feature.vector for feature in self.features.values() if feature.vector})
 
     def with_min_rating(self, found: float | None) -> Self:
         """With the lowest positive rating that a night found, unless one is set."""

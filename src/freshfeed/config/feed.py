@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from freshfeed.config.conditions import Filter
 from freshfeed.config.section import Name, Section, Weight
 
 MAX_SOURCES = 60
 Overlay = dict[str, Any]
+Scorer = Literal["online", "trees", "linear"]
 SourceKind = Literal[
     "lists",
     "live",
@@ -96,11 +97,26 @@ class Feed(Section):
     filter: Filter = Field({}, description="Conditions by item attribute. A scene, an arm or a request only adds more.")
     deadline_ms: PositiveFloat = Field(150, description="Sources that have not answered by then are skipped.")
     fine: int = Field(200, ge=1, le=5000, description="Candidates that pass from the coarse to the fine rank.")
+    ranker: Literal["champion", "formula"] | PositiveInt = Field(
+        "champion", description="Which model ranks: `champion`, a version's number, or none with `formula`."
+    )
+    scorer: Scorer = Field("online", description="Which part of it: `online` (trees and FTRL), `trees` or `linear`.")
+    goals: dict[Name, Annotated[float, Field(ge=0, le=1000)]] = Field(
+        {}, description="A weight per objective. Unset: 1, and 10 for `conversion`."
+    )
+    combine: Literal["sum", "product"] = Field(
+        "sum", description="The sum of weight x probability, or the product of probability^weight."
+    )
     formula: Formula = Formula()
     display: Display = Display()
     lapse_seconds: int | None = Field(
         600, ge=0, le=30_000, description="A served item that no impression confirms returns after this. `null`: a day."
     )
+
+    @field_validator("goals")
+    @classmethod
+    def _over_usual_goals(cls, goals: dict[str, float]) -> dict[str, float]:
+        return {"conversion": 10} | goals
 
     @field_validator("sources", mode="before")
     @classmethod

@@ -1,0 +1,1 @@
+"""Rankers: arrays in, arrays out. Scoring needs neither XGBoost nor MLflow."""

@@ -1,0 +1,1 @@
+"""From served pages and events to samples, and from samples to models."""
