@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from freshfeed.feed import display
+from freshfeed.feed.features import features_of
 from freshfeed.feed.gate import admitted, gate_for
 from freshfeed.feed.profile import profile_of
-from freshfeed.feed.pulse import add_pulse, want_next
+from freshfeed.feed.pulse import add_pulse, want_last_lists
 from freshfeed.feed.query import Query, World
-from freshfeed.feed.ranking import FEATURES, Ranked, coarse_rank, fine_rank
+from freshfeed.feed.ranking import Ranked, coarse_rank, fine_rank
 from freshfeed.feed.recall import Recall, blend
 from freshfeed.feed.sources import KINDS, Scope, Turn, list_weights
 from freshfeed.incremental.counters import OVERALL, slice_of
 from freshfeed.live.catalogue import Items
-from freshfeed.live.hashing import NO_KEYS, Keys, find, find_each
+from freshfeed.live.hashing import NO_KEYS, Keys, Records, find, find_each
 from freshfeed.live.hot_lists import Lists
 from freshfeed.live.labels import text_key
+from freshfeed.models.forest import Floats
 
 Json = dict[str, Any]
 PIN, CATALOGUE = "pin", "catalogue"
@@ -51,34 +53,45 @@ class Page(NamedTuple):
     items: list[Json]
     hashes: list[int]
     is_fallback: bool
+    features: Floats  # of the items that are no pins
 
 
-def prepare(query: Query, world: World) -> tuple[Scope, dict[str, list[str]]]:
+def prepare(query: Query, world: World, admits_seen: bool = False) -> tuple[Scope, dict[str, list[str]]]:
     """What the sources will read, and the names of the lists that each source needs."""
     person = query.person
     entries = person.state.entries
     group = person.group(world.settings.popular.group_by)
-    gate, profile = gate_for(query, world, entries), profile_of(query, world, entries)
+    gate, profile = gate_for(query, world, None if admits_seen else entries), profile_of(query, world, entries)
     scope = Scope(query, world, gate, profile, Lists(world.hot_lists), Lists(world.live_lists), group)
-    want_next(world, profile, scope.live_lists)
+    want_last_lists(world, profile, scope.live_lists)
     sources = query.plan.feed.sources.items()
     return scope, {name: KINDS[each.kind].want(scope, name, each) for name, each in sources if each.quota}
 
 
 def rank(scope: Scope, needs: dict[str, list[str]], trace: Trace) -> Ranked:
     query, feed, catalogue = scope.query, scope.query.plan.feed, scope.world.items.arrays
-    candidates = _recall(scope, needs, trace).candidates
+    recall = _recall(scope, needs, trace)
+    candidates = recall.candidates
     add_pulse(scope.world, scope.profile, scope.live_lists, candidates)
     trace.done("recall")
     keep = max(int(feed.fine * query.width), 2 * query.n)
     fresh_since = query.now - 3600 * feed.display.fresh_hours if feed.display.fresh_slots else math.inf
-    candidates = coarse_rank(
-        catalogue, scope.gate, scope.profile.interests, candidates, feed.formula, keep, fresh_since
-    )
+    formula = scope.world.formula_of(query.plan)
+    candidates = coarse_rank(catalogue, scope.gate, scope.profile.interests, candidates, formula, keep, fresh_since)
     trace.done("coarse")
-    ranked = fine_rank(catalogue, scope.gate, scope.profile.interests, candidates, feed.formula)
+    features = features_of(scope, recall, candidates)
+    trace.done("features")
+    ranked = fine_rank(scope, candidates, features)
     trace.done("fine")
     return ranked
+
+
+def given_features(scope: Scope, needs: dict[str, list[str]], rows: Keys, trace: Trace) -> tuple[Records, Floats]:
+    """Of the caller's own candidates. The sources run as for a page, so that a feature means the same on every route."""
+    recall = _recall(scope, needs, trace)
+    candidates = recall.given(rows)
+    add_pulse(scope.world, scope.profile, scope.live_lists, candidates)
+    return candidates, features_of(scope, recall, candidates)
 
 
 def still_admitted(scope: Scope, ranked: Ranked) -> Ranked:
@@ -129,7 +142,7 @@ def _recall(scope: Scope, needs: dict[str, list[str]], trace: Trace) -> Recall:
         for number, (name, config) in enumerate(sources.items())
         if config.quota
     ]
-    recall = Recall(scope.world.items, scope.gate, sum(turn.quota for turn in turns) + 2 * query.n)
+    recall = Recall(scope.world.items, scope.gate, sum(turn.quota for turn in turns) + 2 * query.n, len(sources) + 1)
     for turn in turns:
         lists = scope.live_lists if KINDS[turn.config.kind].is_live else scope.lists
         if any(map(lists.lacks, needs[turn.name])):
@@ -181,13 +194,13 @@ def _described(scope: Scope, ranked: Ranked, rows: Keys, picks: Keys, slots: Key
             if explain:
                 entry |= {
                     "rank": pick + 1,
-                    "features": dict(zip(FEATURES, ranked.features[pick].tolist(), strict=True)),
+                    "features": dict(zip(scope.query.plan.features.names, ranked.features[pick].tolist(), strict=True)),
                     "sources": finders(scope, found_by),
                     "counters": _counters(scope, items.hashes[rows[place : place + 1]], name),
                 }
         entry["slot"] = _SLOTS[slot]
         described.append(entry)
-    return Page(described, items.hashes[rows].tolist(), is_fallback)
+    return Page(described, items.hashes[rows].tolist(), is_fallback, ranked.features[picks[picks >= 0]])
 
 
 def _counters(scope: Scope, item: Keys, source: str) -> Json:

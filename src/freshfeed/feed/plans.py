@@ -6,13 +6,19 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
-from freshfeed.config.feed import Feed, SourceKind, overlaid
+from freshfeed.config.feed import Feed, Source, SourceKind, overlaid
+from freshfeed.config.learning import BUILT_IN_OBJECTIVES
 from freshfeed.config.section import problems
 from freshfeed.errors import FreshfeedError
+from freshfeed.feed.feature_set import FeatureSet
+from freshfeed.incremental.counters import NO_SLICE, slice_of
+from freshfeed.live.hashing import Keys
 from freshfeed.live.labels import text_key
 
 HOME = "home"
@@ -25,6 +31,20 @@ class Plan:
     feed: Feed
     conditions: list[tuple[str, Condition]]  # of all its overlays, so that none can lift another's
     arms: dict[str, str]
+    features: FeatureSet  # the same in every plan
+
+    @cached_property
+    def source_columns(self) -> Keys:
+        return np.array([self.features.place_of[f"from_{name}"] for name in self.feed.sources], np.int64)
+
+    @cached_property
+    def source_weights(self) -> NDArray[np.float64]:
+        return np.array([source.weight for source in self.feed.sources.values()], np.float64)
+
+    @cached_property
+    def source_slices(self) -> Keys:
+        """And one for the candidates that no source found."""
+        return np.array([*(slice_of("source", name) for name in self.feed.sources), NO_SLICE], np.int64)
 
 
 class Plans:
@@ -48,11 +68,17 @@ class Plans:
         if len(scenes) * prod(map(len, options)) > MAX_PLANS:
             raise FreshfeedError(f"The scenes and arms make over {MAX_PLANS:,} combinations. End some experiments.")
         combinations = [tuple(filter(None, choices)) for choices in product(*options)]
-        self._plans = {(scene, choices): self._build(scene, choices) for scene in scenes for choices in combinations}
+        built = {(scene, choices): self._build(scene, choices) for scene in scenes for choices in combinations}
+        sources: dict[str, Source] = {}
+        for feed, _ in built.values():
+            sources |= {name: source for name, source in feed.sources.items() if name not in sources}
+        self.source_names, self.features = list(sources), FeatureSet(settings, sources)
+        self._plans = {key: Plan(*each, dict(key[1]), self.features) for key, each in built.items()}
 
     @cached_property
-    def source_names(self) -> list[str]:
-        return list(dict.fromkeys(name for plan in self._plans.values() for name in plan.feed.sources))
+    def rankers(self) -> set[str | int]:
+        """What `feed.ranker` says anywhere."""
+        return {plan.feed.ranker for plan in self._plans.values()}
 
     def names(self, kind: SourceKind) -> set[str]:
         """The lists, pools or inputs that some source of this kind reads."""
@@ -90,7 +116,7 @@ class Plans:
             raise FreshfeedError(f"The arm {name!r} is {'ambiguous' if matches else 'unknown'}. There are: {known}.")
         return matches[0]
 
-    def _build(self, scene: str, choices: tuple[_Choice, ...]) -> Plan:
+    def _build(self, scene: str, choices: tuple[_Choice, ...]) -> tuple[Feed, list[tuple[str, Condition]]]:
         settings = self._settings
         overlays = {f"scenes.{scene}": settings.scenes.get(scene, {})} | {
             f"experiments.{name}.arms.{arm}.feed": settings.experiments[name].arms[arm].feed for name, arm in choices
@@ -105,11 +131,13 @@ class Plans:
                 raise FreshfeedError(f"Bad settings in {place}. {problems(error.errors())}") from None
             self._check_names(place, feed)
             conditions += feed.filter.items()
-        return Plan(feed, conditions, dict(choices))
+        return feed, conditions
 
     def _check_names(self, place: str, feed: Feed) -> None:
         settings = self._settings
         candidates = [name for name, each in settings.inputs.items() if each.kind == "candidates"]
+        if unknown := sorted(feed.goals.keys() - settings.objectives.keys() - BUILT_IN_OBJECTIVES.keys()):
+            raise FreshfeedError(f"Bad settings in {place}. goals: no objective is named {unknown[0]!r}.")
         for name, source in feed.sources.items():
             checks = [("order", source.order, list(settings.index.orders))]
             if source.kind == "lists" and source.name:

@@ -55,6 +55,8 @@ class Profile:
     liked: dict[int, Seeds]  # tokens by kind of label, the strongest first
     followed: Keys  # tokens
     digest: int  # changes with each new action
+    entries: Records
+    actions: Records  # ACTION, the latest first
 
 
 def profile_of(query: Query, world: World, entries: Records) -> Profile:
@@ -68,14 +70,14 @@ def profile_of(query: Query, world: World, entries: Records) -> Profile:
     room = 1 + len(keys) + LIVE_INTERESTS
     interests = Interests(new_table(room), np.zeros(room, np.int64), np.zeros((room, len(WINDOWS))))
     count = _read_interests(catalogue, actions, keys, shares, query.now, interests)
-    weights = interests.windows[:count] @ np.array([getattr(feed.formula, window) for window in WINDOWS])
+    formula = world.formula_of(query.plan)
+    weights = interests.windows[:count] @ np.array([getattr(formula, window) for window in WINDOWS])
 
     follows = np.concatenate([entries["key"][entries["kind"] == user.FOLLOW][::-1], person.past.follows])
     followed = find_each(catalogue.token_of, follows) if len(follows) else NO_KEYS
     liked = _by_kind(catalogue, interests.tokens[:count], weights)
-    return Profile(
-        anchors, recent, last_time, disliked, interests, liked, followed, xxh3_64_intdigest(actions.tobytes())
-    )
+    digest = xxh3_64_intdigest(actions.tobytes())
+    return Profile(anchors, recent, last_time, disliked, interests, liked, followed, digest, entries, actions)
 
 
 def _anchors(actions: Records, action_of: Records, history: Records, limits: Anchors) -> list[Seeds]:
@@ -122,7 +124,7 @@ def _read_actions(entries: Records, action_of: Records, actions: Records) -> int
     end, age = 1, -1
     for at in range(len(entries) - 1, -1, -1):
         entry = entries[at]
-        if entry["kind"] < user.ACTION:
+        if not user.ACTION <= entry["kind"] <= user.BLOCK:
             continue
         place = find(action_of, entry["key"])
         if not place:

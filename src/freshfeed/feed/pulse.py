@@ -16,23 +16,29 @@ NOTABLE_SHARE = 0.003
 NEXT_HALF_LIFE_SECONDS = 3600
 
 
-def want_next(world: World, profile: Profile, lists: Lists) -> None:
-    if name := _next_list(world, profile):
+def want_last_lists(world: World, profile: Profile, lists: Lists) -> None:
+    for name in filter(None, _first_lists(world, profile)):
         lists.want(name, profile.recent.keys)
+
+
+def last_lists(world: World, profile: Profile, lists: Lists) -> list[Records]:
+    """What comes next after the user's last positive, and what is liked with it."""
+    return [lists.entries(name) if name else lists.hot[:0] for name in _first_lists(world, profile)]
 
 
 def add_pulse(world: World, profile: Profile, lists: Lists, candidates: Records) -> None:
     """Fill the candidates' live features, which stay 0 without a stream."""
     if not (clock := world.signals.clock):
         return
-    following = lists.entries(name) if (name := _next_list(world, profile)) else lists.hot[:0]
+    following, _ = last_lists(world, profile, lists)
     hold = 0.5 ** (max(clock - profile.last_time, 0) / NEXT_HALF_LIFE_SECONDS)
     _fill(world.items.arrays.items, world.signals, following, hold, new_table(len(following)), candidates)
 
 
-def _next_list(world: World, profile: Profile) -> str | None:
-    names = world.live_names if len(profile.recent.keys) else ()
-    return next((name for name in names if world.settings.stream.lists[name].method == "next"), None)
+def _first_lists(world: World, profile: Profile) -> tuple[str | None, str | None]:
+    names = list(world.live_names) if len(profile.recent.keys) else []
+    by_method = {world.settings.stream.lists[name].method: name for name in reversed(names)}
+    return by_method.get("next"), by_method.get("min")
 
 
 @kernel

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
+from freshfeed.config.feed import Formula
 from freshfeed.feed.plans import HOME, Plan
 from freshfeed.feed.rules import Rulebook
 from freshfeed.incremental.signals import NO_LISTS, NO_SIGNALS, Signals
@@ -12,6 +13,7 @@ from freshfeed.live.catalogue import Items
 from freshfeed.live.hashing import NO_KEYS, Keys, Records
 from freshfeed.live.hot_lists import HotLists
 from freshfeed.live.person import Person
+from freshfeed.models.serving import Model
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,14 @@ class World:
     signals: Signals = NO_SIGNALS
     live_lists: HotLists = NO_LISTS
     is_held: bool = False  # by a rollback, whose bad day is in the live lists too
+    models: Mapping[str | int, Model] = field(default_factory=dict)  # by what `feed.ranker` says
+
+    def model_of(self, plan: Plan) -> Model | None:
+        return self.models.get(plan.feed.ranker)
+
+    def formula_of(self, plan: Plan) -> Formula:
+        """For the coarse rank and the choice of interests."""
+        return model.ranker.card.formula if (model := self.model_of(plan)) else plan.feed.formula
 
     @property
     def live_names(self) -> Collection[str]:

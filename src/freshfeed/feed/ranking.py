@@ -1,22 +1,25 @@
-"""The coarse rank, which reads one record per candidate, and the fine rank, which computes every feature."""
+"""The coarse rank, which reads one record per candidate, and the fine rank, which scores every feature."""
 
 import math
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from freshfeed.config.feed import Formula
+from freshfeed.feed.feature_set import FORMULA
+from freshfeed.feed.features import FIRST_WINDOW, FRESHNESS, NEXT, POPULARITY, RECALL, RISING, TRENDING, freshness
 from freshfeed.feed.gate import Gate, factor_of
+from freshfeed.feed.model import model_scores
 from freshfeed.feed.profile import Interests, Weights
+from freshfeed.feed.sources import Scope
 from freshfeed.live.catalogue import Catalogue
 from freshfeed.live.compiled import kernel, prefetch
-from freshfeed.live.hashing import AHEAD, Records, bounds, find
-from freshfeed.live.user import DAY
+from freshfeed.live.hashing import AHEAD, Records, find
+from freshfeed.models.forest import Floats
+from freshfeed.models.ranker import chances
 
-FEATURES = tuple(Formula.model_fields)
-RECALL, POPULARITY, FRESHNESS, TRENDING, RISING, NEXT, FIRST_WINDOW = range(7)
 # Keeps the formula's scores low on the logistic curve, where a better sum is a clearly better score.
 BIAS = -4.0
 # Fresh items that pass the coarse rank beside the best, so that a fresh slot has a choice.
@@ -28,7 +31,7 @@ class Ranked(NamedTuple):
 
     candidates: Records
     scores: Weights
-    features: NDArray[np.float32]  # [candidate, feature]
+    features: Floats  # [candidate, feature]
 
     def take(self, places: NDArray[np.intp]) -> "Ranked":
         return Ranked(self.candidates.take(places), self.scores.take(places), self.features.take(places, axis=0))
@@ -59,32 +62,32 @@ def coarse_rank(
     return candidates.take(np.concatenate([order[:keep], fresh]))
 
 
-def fine_rank(catalogue: Catalogue, gate: Gate, interests: Interests, candidates: Records, formula: Formula) -> Ranked:
-    """The score is the logistic of the formula, times the editor's boosts."""
-    features, scores = np.zeros((len(candidates), len(FEATURES)), np.float32), np.empty(len(candidates))
-    _features(catalogue, gate, interests, candidates, features, scores)
-    _apply_formula(features, _weights(formula), scores)
+def fine_rank(scope: Scope, candidates: Records, features: Floats) -> Ranked:
+    """The score is the model's, or else the logistic of the formula; times the editor's boosts."""
+    plan = scope.query.plan
+    if model := scope.world.model_of(plan):
+        scores = model_scores(model, plan, features)
+    else:
+        scores = chances(formula_margins(features, plan.feed.formula))
+    if len(scope.gate.factors) > 1:
+        _boost(scope.world.items.arrays, scope.gate, candidates, scores)
     return Ranked(candidates, scores, features).take((-scores).argsort(kind="stable"))
 
 
-@cache
+def formula_margins(features: Floats, formula: Formula) -> Weights:
+    margins: Weights = np.einsum("cf,f->c", features[:, : len(FORMULA)], _weights(formula)) + BIAS
+    return margins
+
+
+@lru_cache(1024)
 def _weights(formula: Formula) -> Weights:
-    return np.array([getattr(formula, name) for name in FEATURES])
+    return np.array([getattr(formula, name) for name in FORMULA])
 
 
 @kernel
-def _apply_formula(features: NDArray[np.float32], weights: Weights, scores: Weights) -> None:
+def _boost(catalogue: Catalogue, gate: Gate, candidates: Records, scores: Weights) -> None:
     for at in range(len(scores)):
-        total = BIAS
-        for feature in range(len(weights)):
-            total += weights[feature] * features[at, feature]
-        scores[at] /= 1 + math.exp(min(-total, 50))
-
-
-@kernel
-def _freshness(born: float, now: float) -> float:
-    """Unlike an exponential, it keeps old items in order."""
-    return DAY / (DAY + max(now - born, 0.0))
+        scores[at] *= factor_of(catalogue, gate, candidates[at]["row"])
 
 
 @kernel
@@ -109,32 +112,5 @@ def _coarse_costs(
         score = weights[RECALL] * candidate["recall"] + weights[POPULARITY] * item["popularity"]
         score += weights[TRENDING] * candidate["trending"] + weights[RISING] * candidate["rising"]
         score += weights[NEXT] * candidate["next"]
-        score += weights[FRESHNESS] * _freshness(born[at], gate.now) + match / 2
+        score += weights[FRESHNESS] * freshness(born[at], gate.now) + match / 2
         costs[at] = -score - (math.log(factor_of(catalogue, gate, candidates[at]["row"])) if has_rules else 0.0)
-
-
-@kernel
-def _features(
-    catalogue: Catalogue,
-    gate: Gate,
-    interests: Interests,
-    candidates: Records,
-    features: NDArray[np.float32],
-    factors: Weights,
-) -> None:
-    for at in range(len(candidates)):
-        item = catalogue.items[candidates[at]["row"]]
-        features[at, RECALL] = candidates[at]["recall"]
-        features[at, TRENDING] = candidates[at]["trending"]
-        features[at, RISING] = candidates[at]["rising"]
-        features[at, NEXT] = candidates[at]["next"]
-        features[at, POPULARITY] = item["popularity"]
-        features[at, FRESHNESS] = _freshness(item["born"], gate.now)
-        start, end = bounds(item["labels"])
-        for label in range(start, end):
-            place = find(interests.place_of, catalogue.labels[label])
-            for window in range(interests.windows.shape[1]):
-                features[at, FIRST_WINDOW + window] += interests.windows[place, window]
-        for feature in range(FIRST_WINDOW, features.shape[1]):  # so that many tags do not beat the right one
-            features[at, feature] = min(max(features[at, feature] / math.sqrt(max(end - start, 1)), -1), 1)
-        factors[at] = factor_of(catalogue, gate, candidates[at]["row"])

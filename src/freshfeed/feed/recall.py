@@ -14,9 +14,10 @@ from freshfeed.feed.gate import Gate, has_label, is_allowed, is_excluded
 from freshfeed.feed.profile import Seeds, Weights
 from freshfeed.live.catalogue import Catalogue, Items
 from freshfeed.live.compiled import kernel, prefetch
-from freshfeed.live.hashing import AHEAD, Keys, Records, bounds, expect, find, new_table, put
+from freshfeed.live.hashing import AHEAD, Keys, Records, bounds, expect, find, find_each, new_table, put
 from freshfeed.live.hot_lists import Lists
 from freshfeed.live.labels import Label
+from freshfeed.models.forest import Floats
 
 # `because` is an anchor's hash or a token, as its source says. `found_by` has a bit for each source that found it.
 CANDIDATE = np.dtype(
@@ -35,6 +36,7 @@ _ALL, _WORD = int(Label.ALL), int(Label.WORD)
 class Found(NamedTuple):
     place_of: Records  # row -> place in `candidates`, from 1
     candidates: Records
+    scores: Floats  # [place, source]
     end: Keys  # one number
     scratch: Keys
 
@@ -59,9 +61,12 @@ def blend(lists: Lists, weights: Mapping[str, float], seeds: Seeds, first: int =
 class Recall:
     """Each call adds up to `quota` items under a source's number. An item that is found again only gains score."""
 
-    def __init__(self, items: Items, gate: Gate, room: int) -> None:
+    def __init__(self, items: Items, gate: Gate, room: int, sources: int = 1) -> None:
         self._catalogue, self._gate, self._orders = items.arrays, gate, items.orders
-        self._found = Found(new_table(room), np.zeros(room + 1, CANDIDATE), np.array([1]), np.empty(_BLOCK, np.int64))
+        candidates, scores = np.zeros(room + 1, CANDIDATE), np.zeros((room + 1, sources), np.float32)
+        self._found = Found(new_table(room), candidates, scores, np.array([1]), np.empty(_BLOCK, np.int64))
+        self._blends: list[tuple[Blend, int, float]] = []  # each with its source and the factor on its totals
+        self._disliked: list[Blend] = []
 
     def __len__(self) -> int:
         return int(self._found.end[0]) - 1
@@ -72,14 +77,16 @@ class Recall:
 
     def from_blend(self, sums: Blend, source: int, quota: int, weight: float) -> int:
         order = (-sums.items["total"]).argsort()
-        return _take_blended(self._catalogue, self._gate, self._found, sums.items, order, source, quota, weight)
+        taken, scale = _take_blended(self._catalogue, self._gate, self._found, sums.items, order, source, quota, weight)
+        self._blends.append((sums, source, scale))
+        return taken
 
     def from_items(self, hashes: Keys, scores: ArrayLike, source: int, quota: int, weight: float) -> int:
         """They come best first."""
         listed = np.zeros(len(hashes), _BLENDED)
         listed["item"], listed["total"] = hashes, scores
         order = np.arange(len(hashes))
-        return _take_blended(self._catalogue, self._gate, self._found, listed, order, source, quota, weight)
+        return _take_blended(self._catalogue, self._gate, self._found, listed, order, source, quota, weight)[0]
 
     def from_chains(self, seeds: Seeds, order: str, source: int, quota: int, weight: float) -> int:
         """`seeds` are tokens, the strongest first. They share the quota by weight."""
@@ -92,6 +99,37 @@ class Recall:
 
     def demote(self, sums: Blend) -> None:
         _demote(self._catalogue.items, self.candidates, sums)
+        self._disliked.append(sums)
+
+    def given(self, rows: Keys) -> Records:
+        """The caller's own candidates, with what the sources said of those that they found."""
+        places = find_each(self._found.place_of, rows)
+        candidates = self._found.candidates[places]
+        unfound = candidates[places == 0]
+        unfound["row"], unfound["source"] = rows[places == 0], self._found.scores.shape[1] - 1
+        for sums in self._disliked:
+            _demote(self._catalogue.items, unfound, sums)
+        candidates[places == 0] = unfound
+        return candidates
+
+    def fill_scores(
+        self,
+        candidates: Records,
+        hashes: Keys,
+        columns: Keys,
+        weights: Weights,
+        total: int,
+        disliked: int,
+        features: Floats,
+    ) -> None:
+        """Each source's unweighted score, into its column. A list also scores what other sources found."""
+        _copy_scores(self._found, candidates, columns, weights, features)
+        for sums, source, scale in self._blends:
+            if weight := weights.item(source):
+                _complete(sums, scale / weight, hashes, weight, features[:, columns.item(source)], features[:, total])
+        features[:, disliked] = 0
+        for sums in self._disliked:
+            features[:, disliked] += np.minimum(sums.items["total"][find_each(sums.place_of, hashes)], 1)
 
 
 @kernel
@@ -108,6 +146,7 @@ def _offer(catalogue: Catalogue, gate: Gate, found: Found, row: int, source: int
         candidate["row"], candidate["source"], candidate["because"] = row, source, because
         prefetch(catalogue.labels, bounds(catalogue.items[row]["labels"])[0])  # for the fine rank
     found.candidates[place]["recall"] += score
+    found.scores[place, source] += score
     found.candidates[place]["found_by"] |= 1 << source
     return True
 
@@ -147,7 +186,8 @@ def _add_lists(hot: Records, cold: Records, spans: Keys, anchors: Keys, weights:
 @kernel
 def _take_blended(
     catalogue: Catalogue, gate: Gate, found: Found, items: Records, order: Keys, source: int, quota: int, weight: float
-) -> int:
+) -> tuple[int, float]:
+    """And the factor on their totals."""
     taken, scale, scratch = 0, 0.0, found.scratch
     for start in range(0, len(order), len(scratch)):
         block = order[start : start + len(scratch)]
@@ -163,12 +203,12 @@ def _take_blended(
         for at in range(len(block)):
             item = items[block[at]]
             if taken == quota or not item["total"] > 0:
-                return taken
+                return taken, scale
             if not taken:  # the best item that may be shown scores the source's weight
                 scale = weight / item["total"]
             if scratch[at]:
                 taken += _offer(catalogue, gate, found, scratch[at], source, item["anchor"], scale * item["total"])
-    return taken
+    return taken, scale
 
 
 @kernel
@@ -250,3 +290,19 @@ def _demote(items: Records, candidates: Records, sums: Blend) -> None:
     for at in range(len(candidates)):
         place = find(sums.place_of, items[candidates[at]["row"]]["hash"])
         candidates[at]["recall"] -= min(sums.items[place]["total"], 1.0)
+
+
+@kernel
+def _copy_scores(found: Found, candidates: Records, columns: Keys, weights: Weights, features: Floats) -> None:
+    for at in range(len(candidates)):
+        scores = found.scores[find(found.place_of, candidates[at]["row"])]
+        for source in range(len(columns)):
+            features[at, columns[source]] = scores[source] / weights[source] if scores[source] else 0
+
+
+@kernel
+def _complete(sums: Blend, scale: float, hashes: Keys, weight: float, scores: Floats, totals: Floats) -> None:
+    for at in range(len(hashes)):
+        if not scores[at]:
+            scores[at] = scale * sums.items[find(sums.place_of, hashes[at])]["total"]
+            totals[at] += weight * scores[at]

@@ -3,13 +3,13 @@
 import numpy as np
 
 from freshfeed.events import id_hash
-from freshfeed.feed.funnel import Json, describe
+from freshfeed.feed.funnel import Json, Page, Trace, describe, given_features
 from freshfeed.feed.gate import admitted, gate_for
-from freshfeed.feed.profile import Seeds, profile_of
-from freshfeed.feed.pulse import add_pulse, want_next
+from freshfeed.feed.profile import Seeds
 from freshfeed.feed.query import Query, World
 from freshfeed.feed.ranking import fine_rank
-from freshfeed.feed.recall import CANDIDATE, Blend, Recall, blend
+from freshfeed.feed.recall import Recall, blend
+from freshfeed.feed.sources import Scope
 from freshfeed.live.hashing import Keys, find, find_each, within
 from freshfeed.live.hot_lists import Lists
 
@@ -64,42 +64,19 @@ def similar(query: Query, world: World, item_id: str, nightly: Lists, live: List
     return found
 
 
-class Ordering:
+def ordered(scope: Scope, needs: dict[str, list[str]], item_ids: list[str], trace: Trace) -> Page:
     """Ranks the caller's own candidates. Seen items stay, since a search must find them; forbidden ones go."""
-
-    def __init__(self, query: Query, world: World) -> None:
-        self._query, self._world = query, world
-        self._profile = profile_of(query, world, query.person.state.entries)
-        self._weights = {name: weight for name, weight in world.list_weights.items() if weight}
-        self.is_fallback = not (len(self._profile.anchors.keys) or self._profile.liked)
-        self.lists, self.live_lists = Lists(world.hot_lists), Lists(world.live_lists)
-        want_next(world, self._profile, self.live_lists)
-        for name in self._weights:
-            self.lists.want(name, np.concatenate([self._profile.anchors.keys, self._profile.disliked.keys]))
-
-    def rank(self, item_ids: list[str]) -> list[Json]:
-        query, items, profile = self._query, self._world.items, self._profile
-        gate, item_ids = gate_for(query, self._world, None), list(dict.fromkeys(item_ids))
-        hashes = np.array([id_hash(each) for each in item_ids], np.int64)
-        rows = find_each(items.arrays.row_of, hashes).astype(np.int32)
-        candidates = np.zeros(len(rows), CANDIDATE)
-        candidates["row"] = rows
-        liked = self._totals(blend(self.lists, self._weights, profile.anchors), hashes)
-        disliked = self._totals(blend(self.lists, self._weights, profile.disliked, len(profile.anchors.keys)), hashes)
-        candidates["recall"] = liked / max(liked.max(initial=0), 1) - np.minimum(disliked, 1)
-        allowed = candidates[admitted(items.arrays, gate, rows)]
-        add_pulse(self._world, profile, self.live_lists, allowed)
-        ranked = fine_rank(items.arrays, gate, profile.interests, allowed, query.plan.feed.formula)
-        found = [
-            describe(items, row, score, GIVEN, (None, None))
-            for row, score in zip(ranked.candidates["row"].tolist(), ranked.scores.tolist(), strict=True)
-        ]
-        # An item that nothing is known of comes last, if no condition and no record outside the pool can bar it.
-        if items.is_whole and not (gate.is_shut or len(gate.tests) or len(gate.categories)):
-            unknown = [at for at in np.flatnonzero(rows == 0) if find(gate.factors, int(hashes[at])) >= 0]
-            found += [describe(items, 0, 0, GIVEN, (None, None)) | {"item_id": item_ids[at]} for at in unknown]
-        return found
-
-    @staticmethod
-    def _totals(sums: Blend, hashes: np.ndarray) -> np.ndarray:
-        return sums.items["total"][find_each(sums.place_of, hashes)]
+    items, gate, item_ids = scope.world.items, scope.gate, list(dict.fromkeys(item_ids))
+    hashes = np.array([id_hash(each) for each in item_ids], np.int64)
+    rows = find_each(items.arrays.row_of, hashes)
+    allowed = rows[admitted(items.arrays, gate, rows.astype(np.int32))]
+    ranked = fine_rank(scope, *given_features(scope, needs, allowed, trace))
+    found = [
+        describe(items, row, score, GIVEN, (None, None))
+        for row, score in zip(ranked.candidates["row"].tolist(), ranked.scores.tolist(), strict=True)
+    ]
+    # An item that nothing is known of comes last, if no condition and no record outside the pool can bar it.
+    if items.is_whole and not (gate.is_shut or len(gate.tests) or len(gate.categories)):
+        unknown = [at for at in np.flatnonzero(rows == 0) if find(gate.factors, int(hashes[at])) >= 0]
+        found += [describe(items, 0, 0, GIVEN, (None, None)) | {"item_id": item_ids[at]} for at in unknown]
+    return Page(found, [], not (len(scope.profile.anchors.keys) or scope.profile.liked), ranked.features)

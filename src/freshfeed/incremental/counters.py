@@ -6,12 +6,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from freshfeed.config.learning import COUNTED
 from freshfeed.config.streaming import Counters
 from freshfeed.incremental.tables import COUNTS, Keys, Records, Tables, Write, each_packed, one_each
 from freshfeed.live.compiled import kernel
 
 # A fan is a user with a positive, however often they come back; the others count events.
-KINDS = ("impressions", "clicks", "conversions", "fans")
+KINDS = COUNTED
 IMPRESSIONS, CLICKS, CONVERSIONS, FANS = range(len(KINDS))
 HALF_LIVES, TODAY, LONG_TERM = 4, 2, 3
 OVERALL, NO_SLICE = 0, -1

@@ -127,7 +127,7 @@ class SignalWriter:
             self.arrays["entries"][start : start + len(entries)] = entries
             put(self.arrays["span_of"], slice_ ^ salt_of(TRENDING), span_of(start, len(entries)))
             if slice_ == OVERALL:
-                blend = blend_of(totals, prior)
+                blend, moment["totals"] = blend_of(totals, prior), totals
                 moment["blend"], moment["usual"] = blend, blend @ totals / max(totals[LONG_TERM], 1e-9)
         moment["clock"], self._unranked = self._clock, set()
 

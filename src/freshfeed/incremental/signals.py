@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from freshfeed.incremental.counters import COUNTER, FANS, HALF_LIVES, KINDS, sums_at
+from freshfeed.incremental.counters import COUNTER, FANS, HALF_LIVES, KINDS, TODAY, sums_at
 from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import SLOT, Keys, Records, find, find_each, read_only
 from freshfeed.live.hot_lists import HotLists
@@ -16,7 +16,13 @@ TALLY = np.dtype([("time", "<f8"), ("sums", "<f4", COUNTER["sums"].shape)])
 # An item's share of the new fans is its fans at each half-life, by `blend`.
 # Its long-term share is its long-term fans by `usual`. Over all items, the two shares have the same sum.
 MOMENT = np.dtype(
-    [("clock", "<f8"), ("rates", "<f8", (HALF_LIVES,)), ("blend", "<f8", (HALF_LIVES,)), ("usual", "<f8")]
+    [
+        ("clock", "<f8"),
+        ("rates", "<f8", (HALF_LIVES,)),
+        ("blend", "<f8", (HALF_LIVES,)),
+        ("usual", "<f8"),
+        ("totals", "<f8", (HALF_LIVES,)),
+    ]
 )
 DTYPES = {"row_of": SLOT, "tallies": TALLY, "moment": MOMENT, "span_of": SLOT, "entries": SCORED_ITEM}
 
@@ -57,3 +63,14 @@ def shares_of(signals: Signals, item: int) -> tuple[float, float]:
         fans = tally["sums"][FANS, life] * np.exp2(min(tally["time"] - moment["clock"], 0.0) * moment["rates"][life])
         now += moment["blend"][life] * fans
     return now, fans * moment["usual"]
+
+
+@kernel
+def growth_of(signals: Signals, item: int) -> float:
+    """The log of the item's share of the fans of the last hours, over its share of today's. NaN without a fan."""
+    tally, moment = signals.tallies[find(signals.row_of, item)], signals.moment[0]
+    fans, totals, rates = tally["sums"][FANS], moment["totals"], moment["rates"]
+    if not fans[TODAY] > 0:
+        return np.nan
+    left = np.exp2(min(tally["time"] - moment["clock"], 0.0) * (rates[1] - rates[TODAY]))
+    return float(np.log(0.01 + left * fans[1] / fans[TODAY] * (totals[TODAY] + 1) / (totals[1] + 1)))

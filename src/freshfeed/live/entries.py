@@ -32,7 +32,9 @@ def entries_of(event: Event, items: Facts, config: Feedback, now: float) -> byte
     if item_id:
         kind, weight = weighed(event, items, config)
         entries.append(pack_entry(id_hash(item_id), time, kind, _units(weight)))
-    if sort == "search":
+    if sort == "click":
+        entries.append(pack_entry(id_hash(event["item_id"]), time, user.CLICK, 0))
+    elif sort == "search":
         words = words_of(event.get("query", ""))[:SEARCH_WORDS]
         entries += [pack_entry(text_key(word, Label.WORD), time, user.SEARCH, _units(1)) for word in words]
     elif sort in ("follow", "block") and (author := author_key(event, items)):

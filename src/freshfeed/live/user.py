@@ -21,13 +21,14 @@ from freshfeed.store import MAX_FOLLOWS
 DAY = 86_400
 RECENT_ACTIONS, TODAY_ACTIONS, MAX_SERVED = 200, 500, 500
 MAX_JOURNAL = 48  # entries
+KEPT_IMPRESSIONS = 32  # and as many marks of clicks, for the user's click rate
 
 ENTRY = np.dtype([("key", "<i8"), ("time", "<u4"), ("kind", "<i2"), ("value", "<i2")])
 pack_entry = struct.Struct("<qIhh").pack
 # Up to SKIP, the key is an item; then a word or an author. The value is a weight in 32nds, or for SERVED the seconds
 # after which it lapses (-1: never). SERVED and IMPRESSION carry the time of arrival, and the others the event's own.
-# An action with its kind negated takes that action back.
-SERVED, IMPRESSION, ACTION, APPROVAL, REJECTION, SKIP, SEARCH, FOLLOW, BLOCK = range(1, 10)
+# CLICK is a mark beside a click's ACTION. An action with its kind negated takes that action back.
+SERVED, IMPRESSION, ACTION, APPROVAL, REJECTION, SKIP, SEARCH, FOLLOW, BLOCK, CLICK = range(1, 11)
 WEIGHT_UNIT = 32
 
 FORMAT = 1
@@ -104,8 +105,9 @@ class UserState(NamedTuple):
         if len(served) > MAX_SERVED:
             overflow, served = np.split(served, [len(served) - MAX_SERVED // 2])
             filters = seen.added(filters, overflow["key"].copy(), now, DAY)
-        last_impression = entries[entries["kind"] == IMPRESSION][-1:]
-        kept = last_impression.tobytes() + served.tobytes() + _latest_actions(entries[entries["kind"] >= ACTION], now)
+        kinds = entries["kind"]
+        kept = b"".join([_latest_items(entries[kinds == kind]) for kind in (IMPRESSION, CLICK)]) + served.tobytes()
+        kept += _latest_actions(entries[(kinds >= ACTION) & (kinds != CLICK)], now)
         header = _HEADER.pack(FORMAT, len(kept) // ENTRY.itemsize, self.folded + len(self.news), os.urandom(8))
         return UserState(header + kept + filters.tobytes(), header)
 
@@ -154,6 +156,15 @@ def _mark_held(entries: Records, filters: Words, now: float, held: Records) -> N
         entry = entries[at]
         held[at] = entry["kind"] == SERVED and is_held(entry["time"], entry["value"], reports, now)
         held[at] = held[at] and not seen.holds(filters, entry["key"], now)
+
+
+def _latest_items(entries: Records) -> bytes:
+    latest: dict[int, int] = {}
+    for at, key in enumerate(entries["key"][::-1].tolist()):
+        if len(latest) == KEPT_IMPRESSIONS:
+            break
+        latest.setdefault(key, -1 - at)
+    return entries[list(latest.values())[::-1]].tobytes()
 
 
 def _latest_actions(actions: Records, now: float) -> bytes:

@@ -1,0 +1,39 @@
+"""A model file: named arrays and one JSON text in an `.npz`. It is never a pickle."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from freshfeed.errors import FreshfeedError
+from freshfeed.live.hashing import Records
+
+FORMAT = 1
+
+
+def packed(about: Mapping[str, Any], arrays: Mapping[str, Records]) -> bytes:
+    file, text = io.BytesIO(), orjson.dumps({**about, "format": FORMAT})
+    np.savez(file, allow_pickle=False, about=np.frombuffer(text, np.uint8), **arrays)
+    return file.getvalue()
+
+
+def unpacked(blob: bytes) -> tuple[dict[str, Any], dict[str, Records]]:
+    arrays = dict(np.load(io.BytesIO(blob), allow_pickle=False))
+    about = orjson.loads(arrays.pop("about").tobytes())
+    if (found := about.pop("format")) != FORMAT:
+        raise FreshfeedError(f"A model has format {found}, and this release reads format {FORMAT}. Upgrade Freshfeed.")
+    return about, arrays
+
+
+def sparse(name: str, dense: Records) -> dict[str, Records]:
+    """Most hashed slots are never used."""
+    places = np.flatnonzero(dense).astype(np.uint32)
+    return {f"{name}_shape": np.array(dense.shape), f"{name}_places": places, f"{name}_values": dense.ravel()[places]}
+
+
+def dense(name: str, arrays: Mapping[str, Records]) -> Records:
+    whole = np.zeros(arrays[f"{name}_shape"], arrays[f"{name}_values"].dtype)
+    whole.ravel()[arrays[f"{name}_places"]] = arrays[f"{name}_values"]
+    return whole
