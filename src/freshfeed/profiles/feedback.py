@@ -1,5 +1,6 @@
 """Implicit feedback: from events to one strength per user and item."""
 
+from collections.abc import Sequence
 from datetime import date
 
 from pyspark.sql import Column, DataFrame
@@ -53,7 +54,7 @@ def with_min_rating(events: DataFrame, config: Feedback) -> Feedback:
     return config.model_copy(update={"min_rating": fitting[0] * POSITIVE_SHARE_OF_SCALE})
 
 
-def weighed(events: DataFrame, items: DataFrame | None, config: Feedback) -> DataFrame:
+def weighed(events: DataFrame, items: DataFrame | None, config: Feedback, also: Sequence[str] = ()) -> DataFrame:
     """The events with a `weight` and a `verdict`: false for a dislike or a low rating, true for their opposites."""
     if missing := [name for name in ("user_id", "item_id", "type", "time") if name not in events.columns]:
         raise FreshfeedError(f"The events have no column {missing[0]}; they need user_id, item_id, type and time.")
@@ -71,7 +72,7 @@ def weighed(events: DataFrame, items: DataFrame | None, config: Feedback) -> Dat
         weight = weight.when(sort == name, value)
     verdict = F.when(low_rating | (F.col("weight") < 0), False).when(sort.isin("like", "rating"), True)
     rows = rows.withColumn("weight", weight.otherwise(0.0)).withColumn("verdict", verdict)
-    return rows.select("user_id", "item_id", "author_id", "type", "time", "weight", "verdict")
+    return rows.select("user_id", "item_id", "author_id", "type", "time", "weight", "verdict", *also)
 
 
 def strength() -> Column:
@@ -82,10 +83,14 @@ def strength() -> Column:
     return F.when(stands, F.min("weight")).otherwise(F.max("weight"))
 
 
+def watched_share(config: Feedback) -> Column:
+    return F.col("watch_seconds") / F.coalesce(F.col("duration_seconds"), F.lit(config.default_duration_seconds))
+
+
 def _watch_weight(config: Feedback) -> Column:
     """Tencent Video's confidence (Huang et al. 2016). A watch of unknown length weighs as the least that counts."""
     seconds = F.col("watch_seconds")
-    share = seconds / F.coalesce(F.col("duration_seconds"), F.lit(config.default_duration_seconds))
+    share = watched_share(config)
     is_skip = (share < config.skip_share) & (seconds < config.long_seconds)
     counted = F.least(F.greatest(share, F.lit(config.skip_share)), F.lit(1.0))
     weight = F.greatest(config.weights["watch"] + config.watch_slope * F.log10(counted), F.lit(0.0))
