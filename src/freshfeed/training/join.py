@@ -33,15 +33,15 @@ def labelled(
     """One row per served item and window length that is a sample of some objective.
 
     `pages` has a row per served item: request_id, item_id, user_id, time, scene, and any others, which are carried.
-    `reporting` has the Unix time of each scene's first impression before this input; "" stands for no scene.
+    `reporting` has the Unix time of each scene's first impression before this input.
     """
     carried = [name for name in pages.columns if name not in (*_SERVED, "time")]
     served = pages.select(*_SERVED, F.col("time").alias("served"), F.struct(*carried).alias("page"))
     also = ("request_id", "value", "watch_seconds", "duration_seconds")
     named = _with_requests(weighed(events, items, settings.feedback, also), pages)
-    late = _minutes(F.lit(settings.samples.late_minutes))
+    late = F.lit(settings.samples.late_minutes)
     # A client's clock may be behind, but not without limit.
-    event = F.when(F.col("event.time") >= F.col("served") - late, F.col("event"))
+    event = F.when(F.col("event.time") >= _after(F.col("served"), -late), F.col("event"))
     met = served.join(named, _SERVED, "left").withColumn("event", event)
     lengths = sorted({each.window_minutes for each in objectives.values()})
     windows = _in_windows(_with_first_impressions(met, reporting or {}), lengths, late)
@@ -62,6 +62,11 @@ def labelled(
     return samples.where(F.size("objectives") > 0).select("*", "page.*").drop("page")
 
 
+def scene_key(scene: Column) -> Column:
+    """The name under which `reporting` knows a scene, which may be null."""
+    return F.coalesce(scene, F.lit(""))
+
+
 def _with_requests(events: DataFrame, pages: DataFrame) -> DataFrame:
     """Each `event`. One that names no request gets the latest that had served its item to its user."""
     rows = events.select(*_SERVED, "user_id", "time", F.struct(*_EVENT).alias("event"))
@@ -76,7 +81,7 @@ def _with_requests(events: DataFrame, pages: DataFrame) -> DataFrame:
 
 def _with_first_impressions(met: DataFrame, reporting: Mapping[str, float]) -> DataFrame:
     """Adds `reports_from`: the time of the first impression in the row's scene, if it has had one."""
-    rows = met.withColumn("scene", F.coalesce("page.scene", F.lit("")))
+    rows = met.withColumn("scene", scene_key(F.col("page.scene")))
     impressions = rows.where(F.col("event.type") == "impression")
     firsts = impressions.groupBy("scene").agg(F.min("event.time").alias("reports_from"))
     known = F.create_map(*[F.lit(part) for scene, time in reporting.items() for part in (scene, float(time))])
@@ -86,16 +91,17 @@ def _with_first_impressions(met: DataFrame, reporting: Mapping[str, float]) -> D
 
 def _in_windows(met: DataFrame, lengths: list[float], late: Column) -> DataFrame:
     """The rows again for each length of window that opens. The fields of an event outside it are null."""
-    served, length = F.col("served"), _minutes(F.col("window_minutes"))
+    served, length = F.col("served"), F.col("window_minutes")
     first = F.min("event.time").over(Window.partitionBy(*_SERVED))
-    sends_no_impressions = F.col("reports_from").isNull() | (F.col("reports_from") > served + length)
-    start = F.when(sends_no_impressions, served).when(F.col("first") <= served + late, F.greatest("first", served))
+    sends_no_impressions = F.col("reports_from").isNull() | (F.col("reports_from") > _after(served, length))
+    is_in_time = F.col("first") <= _after(served, late)
+    start = F.when(sends_no_impressions, served).when(is_in_time, F.greatest("first", served))
     rows = (
         met.withColumn("first", first)
         .withColumn("window_minutes", F.explode(F.lit(lengths).cast("array<double>")))
         .withColumn("start", start)
         .where(F.col("start").isNotNull())
-        .withColumn("closed", F.col("start") + length)
+        .withColumn("closed", _after(F.col("start"), length))
         .withColumn("event", F.when(F.col("event.time") <= F.col("closed"), F.col("event")))
     )
     return rows.select(*KEY, "start", "closed", "page", "event.*")
@@ -126,6 +132,6 @@ def _any(condition: Column) -> Column:
     return F.count_if(condition) > 0
 
 
-def _minutes(number: Column) -> Column:
-    """As an interval of less than a day's unit, which no time zone stretches."""
-    return F.make_dt_interval(secs=(number * 60).cast("decimal(18,6)"))
+def _after(time: Column, minutes: Column) -> Column:
+    """Not by an interval, whose days follow daylight saving in the session's time zone."""
+    return F.timestamp_micros(F.unix_micros(time) + F.round(minutes * 60e6).cast("long"))
