@@ -19,7 +19,7 @@ class Readers:
     def add(self, user_id: str, entries: bytes) -> None:
         self._latest[user_id] += entries
 
-    def state(self, user_id: str, now: float, item: int) -> UserState:
+    def state(self, user_id: str, now: float, item: int = 0) -> UserState:
         """Without the impressions from the page that showed `item` on, or no feed could offer it any more."""
         latest = np.frombuffer(bytes(self._latest[user_id]), ENTRY)
         is_old = latest["time"] < now - PAGE_SECONDS

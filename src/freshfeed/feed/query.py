@@ -1,7 +1,7 @@
 """What the funnel is given: one request, and the world as it stands."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
@@ -28,6 +28,11 @@ class World:
     live_lists: HotLists = NO_LISTS
     is_held: bool = False  # by a rollback, whose bad day is in the live lists too
     models: Mapping[str | int, Model] = field(default_factory=dict)  # by what `feed.ranker` says
+
+    @property
+    def without_signals(self) -> "World":
+        """As it is where no stream runs."""
+        return replace(self, signals=NO_SIGNALS, live_lists=NO_LISTS)
 
     def model_of(self, plan: Plan) -> Model | None:
         return self.models.get(plan.feed.ranker)

@@ -19,6 +19,7 @@ from freshfeed.models.ftrl import Rates, add_weights
 Origin = Literal["served", "impressions", "candidates"]
 EDGES = 16  # per number; with one bucket above them and one for a missing value
 _BUCKETS = EDGES + 2
+_MAX_VALUE = 10  # medians
 TOP = 1  # the position that every candidate is scored at
 CHUNK = 20_000  # rows whose slots are held at once
 
@@ -27,7 +28,15 @@ class Goal(BaseModel, frozen=True):
     name: str
     base: float  # the trees' starting margin
     value: Literal["amount", "watched"] | None
-    mean_value: float
+    mean_value: float  # of the capped values
+    max_value: float
+
+    @classmethod
+    def valuing(cls, name: str, value: Literal["amount", "watched"] | None, values: NDArray[np.floating]) -> "Goal":
+        """From the known values of its positives. One huge order must not outweigh a day, so they are capped."""
+        cap = _MAX_VALUE * float(np.median(values)) if len(values) else 1
+        mean = float(np.minimum(values, cap).mean()) if len(values) else 1
+        return cls(name=name, base=0, value=value, mean_value=mean, max_value=cap)
 
 
 class Card(BaseModel, frozen=True):
@@ -54,8 +63,8 @@ class Ranker:
         self._numbers, self._ids = numbers_of(card.features), _places(card.features, (Use.ID, Use.VALUE))
         self._nodes, self._leaves, self._edges = (self.arrays[name] for name in ("nodes", "leaves", "edges"))
         self._bases = np.array([[goal.base] for goal in card.goals], np.float32)
-        self._first_id = self._leaves.size + len(self._numbers) * _BUCKETS + 1
-        self.size = self._first_id + 2**card.bits
+        self.first_id = self._leaves.size + len(self._numbers) * _BUCKETS + 1
+        self.size = self.first_id + 2**card.bits
         self.trees, self.plain_fields = len(self._nodes), len(self._numbers) + 1
         # Leaves and buckets are many and alike, so each kind is scaled to move a margin about as one id does.
         fields = (self.trees, len(self._numbers), 1 + len(self._ids))
@@ -77,7 +86,7 @@ class Ranker:
         slots = np.empty((len(inputs), len(self.values)), np.uint32)
         find_leaves(self._nodes, inputs, slots)
         _find_buckets(self._edges, self._numbers, inputs, self._leaves.size, slots, self.trees)
-        _hash_ids(self._ids, inputs, self._first_id, self.card.bits, slots)
+        _hash_ids(self._ids, inputs, self.first_id, self.card.bits, slots)
         margins, each = self._bases.repeat(len(inputs), axis=1), self.trees // len(self.goals)
         for goal, own in enumerate(margins):
             add_weights(self._leaves.ravel(), self._ones[:each], slots, goal * each, own)
@@ -92,7 +101,7 @@ class Ranker:
         return self.scored(*self.encode(inputs), scorer, online)
 
     def scored(self, slots: Slots, of_trees: Floats, scorer: Scorer, online: Floats | None = None) -> Floats:
-        margins = np.zeros_like(of_trees) if scorer == "linear" else of_trees.copy()
+        margins = self._bases.repeat(len(slots), axis=1) if scorer == "linear" else of_trees.copy()
         for goal, own in enumerate(margins):
             if scorer == "linear":
                 add_weights(self.arrays["linear"][goal], self._ones[: self.plain_fields], slots, self.trees, own)

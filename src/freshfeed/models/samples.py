@@ -13,7 +13,6 @@ from freshfeed.models.ranker import Goal, Ranker, inputs_of
 
 # Samples of one `group` competed with each other. `closed` is when the label was known.
 FACT = np.dtype([("closed", "<f8"), ("group", "<i8"), ("position", "<f4"), ("amount", "<f4"), ("watched", "<f4")])
-MAX_VALUE = 10  # in means; one huge order must not outweigh a day
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Samples:
         rows, labels, weights = self.of(goal.name)
         if goal.value:
             values = self.facts[goal.value][rows[labels]]
-            weights[labels] *= np.where(values > 0, np.minimum(values / goal.mean_value, MAX_VALUE), 1)
+            weights[labels] *= np.where(values > 0, np.minimum(values, goal.max_value) / goal.mean_value, 1)
         return rows, labels, weights
 
     def inputs(self, ranker: Ranker) -> Floats:
