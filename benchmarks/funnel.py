@@ -101,7 +101,7 @@ def main() -> None:
     PrivateRedis(home).stop()
     settings = load_settings(home=home)
     with tempfile.TemporaryDirectory() as scratch:
-        pool = Pool(pool_table(LakeReader(settings).open("pool")))
+        pool = Pool(pool_table(LakeReader(settings).open("pool")), settings.vector_names)
         items = ItemKeeper(pool, "", settings, Sharer(Path(scratch)).draft).items  # in mapped files, as a server has it
         stages(World(settings, items, HotLists(**write_hot_lists((), 0, 0)), {}, BlockWriter(0).table, Rulebook()))
         try:

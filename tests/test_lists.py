@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from implicit.nearest_neighbours import BM25Recommender, CosineRecommender
 from pyspark.sql import functions as F
 
+from freshfeed.backtest.history import History
 from freshfeed.config import Blocks, ItemList
 from freshfeed.events import id_hash
 from freshfeed.frames import exact_sum
@@ -18,6 +19,7 @@ from freshfeed.lake import POOL
 from freshfeed.lists import item_lists
 from freshfeed.lists.item_to_item import _fewest_blocks
 from freshfeed.lists.priority import within_budget
+from freshfeed.serve.lake_reader import LakeReader, pool_table
 from freshfeed.synthetic import planted_log
 
 LISTS = {
@@ -201,14 +203,14 @@ def test_the_budget_takes_the_rows_of_highest_priority(spark):
 
 
 def test_the_pool_keeps_new_items_before_old_and_hidden_ones(home):
-    home.configure(pool={"size": 2})
+    home.configure(pool={"size": 2}, features={"looks": {"vector": "image"}})
     now = datetime.now(UTC).isoformat()
     home.load(
         "items",
         [
             {"item_id": "hidden", "hidden": True, "published_at": now},
             {"item_id": "old"},
-            {"item_id": "new", "published_at": now},
+            {"item_id": "new", "published_at": now, "vectors": {"Image": [3.0, 4.0], "sound": [1.0]}},
         ],
     )
     rows = home.lake.read(POOL).sort(F.desc("priority")).collect()
@@ -217,3 +219,6 @@ def test_the_pool_keeps_new_items_before_old_and_hidden_ones(home):
         ("old", id_hash("old")),
         (None, id_hash("hidden")),
     ]
+    loaded = pool_table(LakeReader(home.settings).open(POOL.name))
+    for table in (loaded, History(home.spark, home.settings).catalogue()):
+        assert list(filter(None, table["vectors"].to_pylist())) == [[("Image", [3, 4])]]

@@ -108,17 +108,20 @@ def test_the_loader_and_the_lake_merge_items_alike(spark):
         "hidden": [True, False],
         "tags": [[], ["x", "y"]],
         "attributes": [{"k": "1"}, {"K": "4"}, {"k": "2", "l": "3"}],
+        "vectors": [{"k": [1.0]}, {"K": [2.0, 3.0]}, {"k": [], "l": [0.5]}],
     }
     writes = [
         {"item_id": f"v{draw.randrange(40)}", "updated_at": 1_700_000_000 + draw.randrange(4)}
         | {name: draw.choice(values) for name, values in options.items() if draw.random() < 0.5}
         for _ in range(200)
     ]
-    pool = Pool()
+    pool = Pool(vector_names=["k", "l"])
     for at in range(0, len(writes), 7):
         pool.merge(in_seconds(checker.check(write, NOW)) for write in writes[at : at + 7])
     lake = merge_fields(ITEMS_TABLE.empty(spark), in_spark(spark, writes, ITEMS).where(F.col("reason").isNull()), ITEMS)
-    lake = lake.withColumn("attributes", F.transform_keys("attributes", lambda key, _: F.lower(key)))
+    lake = lake.withColumns(
+        {name: F.transform_keys(name, lambda key, _: F.lower(key)) for name in ("attributes", "vectors")}
+    )
     assert {each["item_id"]: [each.get(name) for name in options] for each in pool.edited()} == {
         row.item_id: [row[name] for name in options] for row in lake.collect()
     }

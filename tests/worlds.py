@@ -31,7 +31,8 @@ class Site:
             {"hash": id_hash(item["item_id"]), "popularity": len(items) - at} | item for at, item in enumerate(items)
         ]
         self.pool = Pool(
-            pa.Table.from_pylist([each | {"priority": each["popularity"]} for each in records], POOL_SCHEMA)
+            pa.Table.from_pylist([each | {"priority": each["popularity"]} for each in records], POOL_SCHEMA),
+            self.settings.vector_names,
         )
         self.writer = self.pool.write(self.settings.index, NOW)
         self.items = Items(self.writer.arrays, list(self.settings.index.orders), is_whole=True)

@@ -84,7 +84,8 @@ POOL = Table(
     lake_format.POOL,
     "hash long, item_id string, title string, categories array<string>, tags array<string>, author_id string, "
     "published_at timestamp, expires_at timestamp, duration_seconds double, hidden boolean, "
-    "attributes map<string,string>, field_times map<string,timestamp>, popularity double, priority double",
+    "attributes map<string,string>, vectors map<string,array<float>>, field_times map<string,timestamp>, "
+    "popularity double, priority double",
 )
 HOT_LISTS = Table(lake_format.HOT_LISTS, "list string, anchor long, items array<long>, scores array<float>")
 BLOCKS = Table(lake_format.BLOCKS, "user_id string, author_id string, time timestamp")

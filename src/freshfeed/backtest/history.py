@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from freshfeed.batch import shelves
 from freshfeed.batch.filling import person_values, with_own_words
 from freshfeed.batch.night import Present, events_per_day
+from freshfeed.batch.serving_tables import with_named_vectors
 from freshfeed.config import Feedback, Settings
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import EVENTS, POOL, PROFILES
@@ -68,7 +69,7 @@ class History:
         """Rows of the pool. A takedown counts from its time, and from the start if it has none."""
         taken_down = F.when(F.col("hidden"), F.coalesce(F.col("field_times")["hidden"], F.timestamp_seconds(F.lit(0))))
         dated = {"expires_at": F.least("expires_at", taken_down), "hidden": F.lit(False), "field_times": F.lit(None)}
-        return _pool_rows(self._items.withColumns(dated))
+        return _pool_rows(with_named_vectors(self._items, self._settings).withColumns(dated))
 
     def first_times(self, log: DataFrame) -> dict[int, float]:
         """Each item's earliest event."""

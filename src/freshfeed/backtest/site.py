@@ -50,7 +50,8 @@ class Site:
         """Switch to a night's version, or to the bare catalogue."""
         self._published = int(np.searchsorted(self._times, now + _AHEAD_SECONDS))
         stats = night.stats if night else POOL_SCHEMA.empty_table()
-        self._pool, self._liked = Pool(_pool_of(self._catalogue, self._published, stats)), 0
+        self._pool = Pool(_pool_of(self._catalogue, self._published, stats), self._settings.vector_names)
+        self._liked = 0
         batches = night.lists.to_batches() if night else []
         entries = sum(len(batch["scores"].flatten()) for batch in batches)
         lists = read_only(write_hot_lists(batches, sum(map(len, batches)), entries))

@@ -175,4 +175,4 @@ class Importer:
                 save(store, self.settings)
         # After a rollback, the newest statistics are those of the version that was withdrawn.
         stats_version = published["tables"][ITEM_STATS.name] if published.get("rolled_back") else None
-        write_pool(self.lake, self.settings.pool, stats_version)
+        write_pool(self.lake, self.settings, stats_version)

@@ -53,7 +53,7 @@ def _publish(night: Night, before: Stamp) -> str:
     filler = Filler(night, store, manifest)
     people = filler.audience(feedback, lake.read(PROFILES), night.day)
     tables = [FEEDBACK, LISTS, ITEM_STATS, POPULAR, PROFILES, HOT_LISTS, *write_blocks(night, filler.standing)]
-    write_pool(lake, settings.pool)
+    write_pool(lake, settings)
     write_hot_lists(night, lists, popular, [name for name, weight in manifest.lists if weight])
     if n := settings.recommend.top_n:
         night.write(RECOMMENDATIONS, top_n(people, lists, popular, settings, n, _unservable(night.items)))

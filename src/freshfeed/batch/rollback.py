@@ -29,7 +29,7 @@ def rollback(spark: SparkSession, settings: Settings, version: str | None = None
         pinned |= pins(lake, write_blocks(present, filler.standing))
         stamp = succeeding(before, entry, tables=pinned, changes=filler.changes, held=True, rolled_back=True)
         record(lake, stamp)
-        write_pool(lake, settings.pool, pinned[ITEM_STATS.name])
+        write_pool(lake, settings, pinned[ITEM_STATS.name])
     save(store, settings)
     return stamp
 

@@ -10,21 +10,30 @@ from pyspark.sql import functions as F
 from freshfeed.batch import shelves
 from freshfeed.batch.archived import archived_changes
 from freshfeed.batch.night import Night, Present
-from freshfeed.config.serving import Pool
+from freshfeed.config import Settings
 from freshfeed.frames import union_all
 from freshfeed.lake import BLOCKS, HOT_LISTS, ITEM_STATS, ITEMS, POOL, Lake, Table
 from freshfeed.lists.priority import with_priority, within_budget
+from freshfeed.live.cells import fold
 from freshfeed.similarity.blend import BY_GROUP
 from freshfeed.store import SCORED_ITEM
 
 _LIST_OVERHEAD_BYTES = 64  # its slot, in a hash table that is a quarter to a half full
 
 
-def write_pool(lake: Lake, config: Pool, stats_version: int | None = None) -> None:
+def with_named_vectors(items: DataFrame, settings: Settings) -> DataFrame:
+    """Without the vectors that no feature reads."""
+    names = list(map(fold, settings.vector_names))
+    named = F.map_filter("vectors", lambda name, _: F.lower(F.trim(name)).isin(names))
+    return items.withColumn("vectors", named) if names else items.drop("vectors")
+
+
+def write_pool(lake: Lake, settings: Settings, stats_version: int | None = None) -> None:
     """An import and a publish may both be at it, so this repeats until it has written the newest catalogue."""
+    config = settings.pool
     while True:
         changes, catalogue = archived_changes(lake), lake.version(ITEMS)
-        items = lake.read(ITEMS, catalogue)
+        items = with_named_vectors(lake.read(ITEMS, catalogue), settings)
         stats = ITEM_STATS.conform(lake.read(ITEM_STATS, stats_version))
         stats = stats.select("item_id", "popularity", "recent_impressions")
         rows = with_priority(items.join(stats, "item_id", "full"), config, time.time())

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freshfeed.events import id_hash
-from freshfeed.live.hashing import SLOT, Keys, Records, find, find_each, read_only, starts_of, within
+from freshfeed.live.cells import fold
+from freshfeed.live.compiled import view_kernel
+from freshfeed.live.hashing import SLOT, Keys, Records, bounds, find, find_each, read_only, starts_of, within
 from freshfeed.live.labels import Label, text_key
 
 # One cache line, which is all that the filter and the coarse rank read of most items.
@@ -43,6 +45,8 @@ class Catalogue(NamedTuple):
     tokens: Records
     labels: NDArray[np.int32]  # each item's author, categories and tags
     attributes: Records
+    vector_span_of: Records  # vector key ^ row -> span of `vectors`
+    vectors: NDArray[np.float32]  # each of length 1
     chain_of: NDArray[np.int64]  # [token * orders + order] -> span of `chains`
     chains: NDArray[np.int32]  # rows, best first
     counts: NDArray[np.int64]  # the rows in use, and the items
@@ -55,12 +59,25 @@ DTYPES = {
     "tokens": TOKEN,
     "labels": np.dtype("<i4"),
     "attributes": ATTRIBUTE,
+    "vector_span_of": SLOT,
+    "vectors": np.dtype("<f4"),
     "chain_of": np.dtype("<i8"),
     "chains": np.dtype("<i4"),
     "counts": np.dtype("<i8"),
     "names": NAME,
     "text": np.dtype("u1"),
 }
+
+
+def vector_key(name: str) -> int:
+    return text_key(fold(name))
+
+
+@view_kernel
+def vector_of(catalogue: Catalogue, row: int, key: int) -> NDArray[np.float32]:
+    """A view, empty if the item has none. Two items' vectors of one name may differ in size."""
+    start, end = bounds(find(catalogue.vector_span_of, key ^ row))
+    return catalogue.vectors[start:end]
 
 
 class Items:

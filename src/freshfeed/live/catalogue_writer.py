@@ -1,6 +1,7 @@
 """The one writer of a catalogue. A nightly pool and a single new item go in by the same steps."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,16 +9,18 @@ from numpy.typing import NDArray
 
 from freshfeed.config.feed import Index
 from freshfeed.events import id_hash
-from freshfeed.live.catalogue import DTYPES
+from freshfeed.live.catalogue import DTYPES, vector_key
 from freshfeed.live.compiled import kernel
-from freshfeed.live.hashing import Keys, Records, bounds, find_each, put_each, slots_for, span_of, spans_of
-from freshfeed.live.item_batch import ItemBatch, Labelling
+from freshfeed.live.hashing import Keys, Records, bounds, find_each, put, put_each, slots_for, span_of, spans_of
+from freshfeed.live.item_batch import ItemBatch, Labelling, Vectors
 from freshfeed.live.labels import Label
 
 # Makes a zeroed array from a name, a type and a length: in memory, or in a file that others map.
 Allocate = Callable[[str, np.dtype, int], Records]
 # Room to grow, beyond half of the first batches. Heaps cost nothing until they are written; hash tables do.
 _SPARE = {"items": 30_000, "tokens": 100_000, "labels": 4_000_000, "attributes": 1_000_000, "text": 64_000_000}
+_SPARE_PER_VECTOR_NAME = 16_000_000
+MAX_VECTOR_SIZE = 4096
 _STUB = -1.0  # as the time of its last write
 
 
@@ -33,15 +36,18 @@ class CatalogueWriter:
         now: float,
         allocate: Allocate = in_memory,
         stubs: Sequence[str] = (),
+        vector_names: Collection[str] = (),
     ) -> None:
-        self._index = index
-        room = {name: sum(batch.needs[name] for batch in batches) * 3 // 2 + spare for name, spare in _SPARE.items()}
+        self._index, self._vector_keys = index, np.array(list(map(vector_key, vector_names)), np.int64)
+        spares = _SPARE | {"vectors": 2 + _SPARE_PER_VECTOR_NAME * len(vector_names)}  # `has_room` wants 2 for nothing
+        room = {name: sum(batch.needs[name] for batch in batches) * 3 // 2 + spare for name, spare in spares.items()}
         room["items"] += 2 * len(stubs)
         room["text"] += 8 * sum(len(each) + 2 for each in stubs)
         lengths = room | {
             "row_of": slots_for(room["items"]),
             "token_of": slots_for(room["tokens"]),
             "names": room["items"],
+            "vector_span_of": slots_for(room["items"] * len(vector_names)),
             "chain_of": room["tokens"] * len(index.orders),
             # A chain doubles as it grows, so with the places that it has left it takes under four times its length.
             "chains": 4 * room["labels"] * len(index.orders),
@@ -108,6 +114,9 @@ class CatalogueWriter:
         names = self.arrays["names"]
         names["id"][rows], names["title"][rows] = self._append_text(batch.ids), self._append_text(batch.titles)
         names["written"][rows] = batch.written
+        if len(self._vector_keys):
+            heap = self.arrays["vector_span_of"], self.arrays["vectors"], self._used["vectors"]
+            self._used["vectors"] = _put_vectors(*heap, batch.vectors, rows, self._vector_keys)
         records["until"][old_rows] = 0
         for name, values in [*fields.items(), ("until", batch.until)]:
             records[name][rows] = values
@@ -177,6 +186,25 @@ def _first(tokens: Keys, owners: Keys, items: int) -> Keys:
     starts = np.flatnonzero(np.diff(owners, prepend=-1))
     first[owners[starts]] = tokens[starts]
     return first
+
+
+@kernel
+def _put_vectors(
+    table: Records, heap: NDArray[np.float32], used: int, vectors: Vectors, rows: Keys, named: Keys
+) -> int:
+    """Append the named ones, scaled to length 1; one that cannot be is empty. Returns the end of the heap."""
+    for entry in range(len(vectors.keys)):
+        if vectors.keys[entry] not in named:
+            continue
+        values, squares = vectors.values[vectors.starts[entry] : vectors.starts[entry + 1]], 0.0
+        for value in values:
+            squares += float(np.float64(value) ** 2)
+        size = len(values) if 0 < squares < math.inf and len(values) <= MAX_VECTOR_SIZE else 0
+        for at in range(size):
+            heap[used + at] = values[at] / math.sqrt(squares)
+        put(table, vectors.keys[entry] ^ rows[vectors.owners[entry]], span_of(used, size))
+        used += size
+    return used
 
 
 @kernel

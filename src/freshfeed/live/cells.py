@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-# Per field, and per `attributes.KEY`: its `updated_at` in Unix seconds, and its value.
+# Per field, and per `attributes.KEY` and `vectors.KEY`: its `updated_at` in Unix seconds, and its value.
 Cells = dict[str, tuple[float, Any]]
-_ATTRIBUTE = "attributes."
+_MERGED_BY_KEY = ("attributes", "vectors")
 
 
 def fold(name: str) -> str:
@@ -14,8 +14,9 @@ def fold(name: str) -> str:
 
 
 def cells_of(record: Mapping[str, Any], times: Mapping[str, float], default_time: float) -> Cells:
-    values = {name: value for name, value in record.items() if name != "attributes" and value is not None}
-    values |= {_ATTRIBUTE + key: value for key, value in dict(record.get("attributes") or {}).items()}
+    values = {name: value for name, value in record.items() if name not in _MERGED_BY_KEY and value is not None}
+    for field in _MERGED_BY_KEY:
+        values |= {f"{field}.{key}": value for key, value in dict(record.get(field) or {}).items()}
     return {fold(name): (times.get(name, default_time), value) for name, value in values.items()}
 
 
@@ -25,9 +26,14 @@ def merged(earlier: Cells, later: Cells) -> Cells:
 
 
 def attributes_of(cells: Cells) -> dict[str, str]:
-    return {name.removeprefix(_ATTRIBUTE): cell[1] for name, cell in cells.items() if name.startswith(_ATTRIBUTE)}
+    return _by_key(cells, "attributes")
 
 
 def record_of(cells: Cells) -> dict[str, Any]:
-    fields = {name: cell[1] for name, cell in cells.items() if not name.startswith(_ATTRIBUTE)}
-    return fields | {"attributes": attributes_of(cells)}
+    fields = {name: cell[1] for name, cell in cells.items() if "." not in name}
+    return fields | {field: _by_key(cells, field) for field in _MERGED_BY_KEY}
+
+
+def _by_key(cells: Cells, field: str) -> dict[str, Any]:
+    prefix = f"{field}."
+    return {name.removeprefix(prefix): cell[1] for name, cell in cells.items() if name.startswith(prefix)}

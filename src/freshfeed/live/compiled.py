@@ -17,6 +17,11 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, njit(**options)(function))
 
 
+def view_kernel(function: _Function) -> _Function:
+    """A kernel that returns part of an array. That takes reference counts, unless it is inlined into another kernel."""
+    return cast(_Function, njit(cache=True, nogil=True, error_model="numpy", inline="always")(function))
+
+
 def _prefetch(_: Any, array: Any, index: Any) -> tuple[Any, Callable[..., None]]:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data

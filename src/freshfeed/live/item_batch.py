@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshfeed.events import id_hash
-from freshfeed.live.catalogue import ATTRIBUTE
+from freshfeed.live.catalogue import ATTRIBUTE, vector_key
 from freshfeed.live.hashing import Keys, Records
 from freshfeed.live.labels import Label, attribute_key, number_of, parts_of, text_key, values_of, words_of
 
@@ -28,6 +28,7 @@ RECORD = pa.schema(
         "duration_seconds": pa.float64(),
         "hidden": pa.bool_(),
         "attributes": pa.map_(_TEXT, _TEXT),
+        "vectors": pa.map_(_TEXT, pa.large_list(pa.float32())),
         "first_written": pa.float64(),
         "last_written": pa.float64(),
         "popularity": pa.float64(),
@@ -45,6 +46,15 @@ class Labelling(NamedTuple):
     codes: Keys
 
 
+class Vectors(NamedTuple):
+    """Entry e says that item `owners[e]` has `values[starts[e] : starts[e + 1]]` under `keys[e]`. Not yet scaled."""
+
+    keys: Keys
+    owners: Keys
+    starts: Keys
+    values: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class ItemBatch:
     ids: pa.Array
@@ -59,6 +69,7 @@ class ItemBatch:
     labellings: list[Labelling]
     attributes: Records
     attribute_counts: Keys
+    vectors: Vectors
 
     @classmethod
     def of(cls, records: pa.Table) -> "ItemBatch":
@@ -80,6 +91,7 @@ class ItemBatch:
             labellings=_labellings(column),
             attributes=attributes,
             attribute_counts=attribute_counts,
+            vectors=_vectors(column["vectors"]),
         )
 
     @property
@@ -91,6 +103,7 @@ class ItemBatch:
             "tokens": sum(len(each.keys) for each in self.labellings),
             "labels": sum(len(each.codes) for each in self.labellings),
             "attributes": len(self.attributes),
+            "vectors": len(self.vectors.values),
             "text": sum(each.nbytes for each in texts),
         }
 
@@ -123,7 +136,7 @@ def _labellings(column: dict[str, pa.Array]) -> list[Labelling]:
 
 def _attributes(maps: pa.Array) -> tuple[Records, Keys]:
     """An entry per item, attribute and value; and each item's count of them."""
-    pairs, owners = _exploded(maps.cast(pa.list_(pa.struct({"key": _TEXT, "value": _TEXT}))))
+    pairs, owners = _pairs(maps)
     (names, name_codes), (texts, text_codes) = _encoded(pairs.field(0)), _encoded(pairs.field(1).fill_null(""))
     parsed = [_entries(text) for text in texts.to_pylist()]
     distinct = np.array([entry for entries in parsed for entry in entries], ATTRIBUTE)
@@ -139,6 +152,18 @@ def _entries(text: str) -> list[tuple[int, int, float, bool]]:
     values = values_of(text)
     parts = [(0, attribute_key(part), np.nan, True) for value in values for part in parts_of(value)]
     return [(0, attribute_key(value), number_of(value), False) for value in values] + parts
+
+
+def _vectors(maps: pa.Array) -> Vectors:
+    pairs, owners = _pairs(maps)
+    (names, codes), vectors = _encoded(pairs.field(0)), pairs.field(1)
+    starts = np.append(0, np.cumsum(vectors.value_lengths().fill_null(0).to_numpy()))
+    values = vectors.flatten().fill_null(np.nan).to_numpy()
+    return Vectors(_keys(map(vector_key, names.to_pylist()))[codes], owners, starts, values)
+
+
+def _pairs(maps: pa.Array) -> tuple[pa.Array, Keys]:
+    return _exploded(maps.cast(pa.list_(pa.struct({"key": _TEXT, "value": maps.type.item_type}))))
 
 
 def _exploded(lists: pa.Array) -> tuple[pa.Array, Keys]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from freshfeed.config.feed import Index
 from freshfeed.events import id_hash
 from freshfeed.live.catalogue_writer import Allocate, CatalogueWriter, in_memory
-from freshfeed.live.cells import Cells, cells_of, merged, record_of
+from freshfeed.live.cells import Cells, cells_of, fold, merged, record_of
 from freshfeed.live.hashing import NO_KEYS, Keys, find_each
 from freshfeed.live.item_batch import RECORD, ItemBatch
 
@@ -30,7 +30,8 @@ _NEVER = -1e300  # finite, so that JSON holds it
 
 
 class Pool:
-    def __init__(self, published: pa.Table | None = None) -> None:
+    def __init__(self, published: pa.Table | None = None, vector_names: Iterable[str] = ()) -> None:
+        self._vector_names = set(map(fold, vector_names))
         table = POOL_SCHEMA.empty_table() if published is None else published
         is_inside = table["item_id"].is_valid()
         self._outside: Keys = np.sort(table["hash"].filter(pc.invert(is_inside)).to_numpy())
@@ -61,6 +62,8 @@ class Pool:
             cells = touched.get(item_id) or self._cells(item_id)
             if cells is not None:
                 fields = {name: value for name, value in write.items() if name in RECORD.names}
+                if vectors := dict(fields.get("vectors") or ()):  # those that nothing reads would only take room
+                    fields["vectors"] = {name: vectors[name] for name in vectors if fold(name) in self._vector_names}
                 touched[item_id] = merged(cells, cells_of(fields, {}, write["updated_at"]))
         self._edited |= {item_id: orjson.dumps(cells) for item_id, cells in touched.items()}
         return list(map(_record, touched.values()))
@@ -82,7 +85,8 @@ class Pool:
         records = self._table.append_column("first_written", _extreme(times, np.minimum))
         records = records.append_column("last_written", _extreme(times, np.maximum))
         stubs = [item_id for item_id in self._stubs if item_id not in self._edited]
-        return CatalogueWriter([ItemBatch.of(records), batch_of(list(self.edited()))], index, now, allocate, stubs)
+        batches = [ItemBatch.of(records), batch_of(list(self.edited()))]
+        return CatalogueWriter(batches, index, now, allocate, stubs, self._vector_names)
 
     def _cells(self, item_id: str) -> Cells | None:
         if item_id in self._edited:

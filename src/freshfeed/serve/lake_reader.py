@@ -64,11 +64,19 @@ class LakeReader:
 
 
 def pool_table(pool: Snapshot) -> pa.Table:
-    converted = [
-        pa.record_batch([_in_seconds(batch[field.name]).cast(field.type) for field in POOL_SCHEMA], POOL_SCHEMA)
-        for batch in pool.batches(*POOL_SCHEMA.names)
+    """A column that the table lacks is null."""
+    stored = [field.name for field in pool.table.schema().fields if field.name in POOL_SCHEMA.names]
+
+    def converted(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+        if field.name not in stored:
+            return pa.nulls(len(batch), field.type)
+        return _in_seconds(batch[field.name]).cast(field.type)
+
+    batches = [
+        pa.record_batch([converted(batch, field) for field in POOL_SCHEMA], POOL_SCHEMA)
+        for batch in pool.batches(*stored)
     ]
-    return pa.Table.from_batches(converted, POOL_SCHEMA)
+    return pa.Table.from_batches(batches, POOL_SCHEMA)
 
 
 def _in_seconds(column: pa.Array) -> pa.Array:

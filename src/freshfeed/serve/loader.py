@@ -148,7 +148,8 @@ class Loader:
                 pa.default_memory_pool().release_unused()
 
     def _load_pool(self, snapshot: Snapshot | None, stamp: dict[str, Any]) -> None:
-        pool, mark, after = Pool(pool_table(snapshot) if snapshot else None), Mark(*stamp.get("changes", ())), 0
+        pool = Pool(pool_table(snapshot) if snapshot else None, self._settings.vector_names)
+        mark, after = Mark(*stamp.get("changes", ())), 0
         for after, changes in self._copy.since(mark):  # noqa: B007
             pool.merge(item_writes(changes))
         if self._names:  # an imported takedown must not wait for the build
