@@ -78,7 +78,7 @@ def assert_equal_counters(found, expected):
 
 def expected_counters(settings, events):
     """Of a clean run: each event once, in one batch."""
-    sums = Sums()
+    sums = Sums(features=settings.features)
     sums.take([each | {"time": datetime.fromtimestamp(each["time"], UTC)} for each in events], arrival=time.time())
     counters = np.frombuffer(b"".join(sums.tables.scan(COUNTS, 0, 0, 10**7)[1]), COUNTER)
     return by_key(counters, sums.clock, settings)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from freshfeed.backtest.site import Site
 from freshfeed.config import Settings
 from freshfeed.errors import GapError
 from freshfeed.events import id_hash
@@ -24,7 +25,9 @@ from freshfeed.incremental.tables import MemoryTables, one_each
 from freshfeed.incremental.trail import Stamp
 from freshfeed.live.hashing import find, within
 from freshfeed.live.hot_lists import salt_of
+from freshfeed.live.pool import POOL_SCHEMA
 from freshfeed.store import SCORED_ITEM
+from freshfeed.stream.rebuild import layout_of
 
 NOW = 1_700_000_000.0
 EXACT = {"half_life_hours": None, "link_hours": None, "span": 1000, "min_count": 0, "shrink": 0}
@@ -51,8 +54,8 @@ def hashes(*item_ids):
 class Sums:
     """What Redis would hold, driven as the live query drives it."""
 
-    def __init__(self, pool=None, **stream):
-        self.settings = Settings(stream=stream, pool=pool or {})
+    def __init__(self, pool=None, features=None, **stream):
+        self.settings = Settings(stream=stream, pool=pool or {}, features=features or {})
         self.tables, self.marks, self.likes, self.batch, self.clock, self.ids = MemoryTables(), {}, {}, 0, 0.0, {}
 
     def users_step(self, events, pages=(), arrival=NOW + 10**6, group=""):
@@ -61,7 +64,8 @@ class Sums:
             activity[each["user_id"]].events.append((each, arrival))
         for each in pages:
             activity[each["user_id"]].pages.append((each, arrival))
-        step = UserStep(self.settings.stream, self.settings.feedback, NoFacts(), Stamp(1, self.batch + 1))
+        config, stamp = self.settings, Stamp(1, self.batch + 1)
+        step = UserStep(config.stream, config.feedback, NoFacts(), stamp, config.counted_types)
         for user_id, own in activity.items():
             self.marks[user_id] = step.add(user_id, own, self.marks.get(user_id), group) or self.marks[user_id]
         changes, likes = step.finish([self.likes.get(user_id) for user_id in step.judges])
@@ -267,6 +271,30 @@ def test_counters_are_kept_per_scene_source_and_group_and_a_fast_clock_gains_not
     ]
     assert [sums.counter("A", each)["clicks"].tolist() for each in slices] == [[n] * 4 for n in (2, 1, 1, 2, 0)]
     assert sums.clock == NOW
+
+
+def test_a_type_that_a_feature_counts_has_a_slice_and_changes_nothing_else():
+    features = {"shared": {"count": "share", "per": "impressions"}, "disliked": {"count": "dislike", "per": "click"}}
+    kinds = {"share": 3, "dislike": 1, "click": 2, "like": 4, "impression": 5}
+    log = [event(f"u{at}", kind, "A", scene="s") for kind, count in kinds.items() for at in range(count)]
+    plain, sums = Sums(), Sums(features=features)
+    for each in (plain, sums):
+        each.take(log[:4] * 2)
+        each.take(log)
+    slices = {slice_of("type", kind): kinds[kind] for kind in ("share", "dislike", "click")}
+    for slice_, count in slices.items():
+        found = {kind: each.tolist() for kind, each in sums.counter("A", slice_).items() if each.any()}
+        assert found == {"clicks": [count] * 4}
+        assert sums.tables._tables[names.COUNTS].pop(id_hash("A") ^ slice_ << 32)
+    assert sums.tables._tables == plain.tables._tables
+    assert layout_of(sums.settings) != layout_of(plain.settings)
+
+    site = Site(sums.settings, POOL_SCHEMA.empty_table(), {}, sums.settings.feedback)
+    site.wake(None, NOW)
+    site.step([each | {"device": each["user_id"]} for each in log], NOW)
+    assert {each: site.world.signals.counters(hashes("A"), each)["clicks"][0, 0] for each in slices} == slices
+    charts = site._signals.arrays["span_of"]
+    assert {each for each in (OVERALL, *slices) if find(charts, each ^ salt_of("trending"))} == {OVERALL}
 
 
 def test_a_copy_counts_again_only_beyond_the_horizon():

@@ -33,6 +33,7 @@ MIDNIGHT = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) 
 CONFIG = {
     "stream": {"shards": 4, "refresh": {"per_second": 10**6, "sweep_hours": 1e-9}},
     "kafka": {"archive_seconds": 3600},
+    "features": {"clicked": {"count": "click"}},
     # "Today" is the only part of the profile that asks the wall clock.
     "feed": {"formula": {"today": 0}},
 }

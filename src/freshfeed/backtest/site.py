@@ -105,7 +105,7 @@ class Site:
         activity: dict[str, Activity] = defaultdict(lambda: Activity([], []))
         for event in events:
             activity[event["device"]].events.append((event, now))
-        step = UserStep(config, self.feedback, self.world.items, Stamp(1, self._batch))
+        step = UserStep(config, self.feedback, self.world.items, Stamp(1, self._batch), self._settings.counted_types)
         for user_id, own in activity.items():
             step.add(user_id, own, None, self._groups.get(user_id, ""))  # the lake holds no event twice
         changes, likes = step.finish(list(map(self._likes.get, step.judges)))

@@ -1,4 +1,7 @@
-"""Item counters: decayed sums at four half-lives, overall and per scene, source and group."""
+"""Item counters: decayed sums at four half-lives, overall and per scene, source and group.
+
+An event type that a feature counts has a slice of its own, in which its events are the clicks.
+"""
 
 from functools import lru_cache
 
@@ -23,7 +26,7 @@ COUNT = np.dtype([("item", "<i8"), ("time", "<f8"), ("slice", "<i4"), ("kind", "
 
 @lru_cache(4096)
 def slice_of(dimension: str, value: str | None) -> int:
-    """The number of a scene, a source or a group."""
+    """The number of a scene, a source, a group or an event type."""
     return xxhash.xxh32_intdigest(f"{dimension}:{value}".encode()) >> 1 or 1 if value else NO_SLICE
 
 

@@ -58,11 +58,14 @@ class Activity(NamedTuple):
 class UserStep:
     """Call `add` once per user, then `finish`."""
 
-    def __init__(self, config: Stream, feedback: Feedback, facts: Facts, stamp: Stamp) -> None:
+    def __init__(
+        self, config: Stream, feedback: Feedback, facts: Facts, stamp: Stamp, counted_types: Iterable[str]
+    ) -> None:
         self._config, self._feedback, self._facts, self._stamp = config, feedback, facts, stamp
         self._kinds = {"impression": IMPRESSIONS, "click": CLICKS} | dict.fromkeys(
             config.counters.conversions, CONVERSIONS
         )
+        self._type_slices = {sort: slice_of("type", sort) for sort in counted_types}
         self._counted: list[bytes] = []
         self._hashes: dict[str, int] = {}
         self._said: dict[str, bytes] = {}
@@ -118,6 +121,8 @@ class UserStep:
             if (kind := self._kinds.get(sort)) is not None:
                 source = marks.source(_served_key(event["request_id"], item_id)) if "request_id" in event else NO_SLICE
                 self._counted.append(_pack_counted(item, time, OVERALL, scene, source, group, kind))
+            if sort in self._type_slices:
+                self._counted.append(_pack_counted(item, time, self._type_slices[sort], *[NO_SLICE] * 3, CLICKS))
             if not (is_neutral and sort == "impression"):
                 action, weight = weighed(event, self._facts, self._feedback)
                 if (verdict := _VERDICTS.get(action, 0) * time) or weight > 0:

@@ -67,7 +67,7 @@ class UsersTask:
         calls = [((keys.marks, keys.likes, keys.journal, keys.fields), ()) for keys in self._keys.values()]
         stored = await job.link.run_each(_READ, calls)
 
-        step = UserStep(settings.stream, settings.feedback, facts, job.stamp)
+        step = UserStep(settings.stream, settings.feedback, facts, job.stamp, settings.counted_types)
         marks, likes = {}, {}
         people, entries = {}, defaultdict(bytes)  # type: dict[str, str], dict[UserKeys, bytes]
         for user_id, owner, record, held in zip(user_ids, owners, records, stored, strict=True):

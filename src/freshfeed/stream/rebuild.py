@@ -40,9 +40,8 @@ def layout_of(settings: Settings) -> str:
     lists = {
         name: (each.method, each.half_life_hours, each.link_hours, each.span) for name, each in config.lists.items()
     }
-    return hashlib.sha256(
-        repr((config.shards, config.counters.half_lives_hours, sorted(lists.items()))).encode()
-    ).hexdigest()[:16]
+    layout = config.shards, config.counters.half_lives_hours, sorted(lists.items()), *sorted(settings.counted_types)
+    return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
 
 
 def rebuild(spark: SparkSession, settings: Settings, say: Say = print) -> dict[str, int]:
