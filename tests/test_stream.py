@@ -276,8 +276,10 @@ def test_a_ready_list_is_written_when_a_user_acts(site, played):
     job = batches.Batches(home.spark, settings, wire.store)
     eventually(lambda: neighbours[0] not in home.ids("similar", "v0"))
     with Lease(wire.store, REBUILDING).held(None), Lease(wire.store, WRITER).held(None):
-        progress, lists = wire.progress(), []
-        for events in ([("impression", neighbours[2]), ("block", neighbours[1]), ("click", "v0")], [("like", "v0")]):
+        progress = wire.progress()
+
+        def ready_after(user_ids, *events):
+            nonlocal progress
             rows = [
                 (
                     "events",
@@ -285,14 +287,23 @@ def test_a_ready_list_is_written_when_a_user_acts(site, played):
                     time.time(),
                 )
                 for kind, item in events
-                for user_id in ("{x}", "twin")
+                for user_id in user_ids
             ]
             progress = job.apply(
                 home.spark.createDataFrame(rows, "topic string, value binary, arrival double"), len(rows), progress
             )
-            lists.append(json.loads(client.get("freshfeed:ready:{x}")))
+            return json.loads(client.get(f"freshfeed:ready:{user_ids[0]}"))
+
+        first = ("impression", neighbours[2]), ("block", neighbours[1]), ("click", "v0")
+        lists = [ready_after(("{x}", "twin"), *events) for events in (first, [("like", "v0")])]
+        ready_after([f"bot{at}" for at in range(5)], ("click", "bait"), ("click", "spam"))  # in no nightly list
+        job.adopt({"held": True})
+        while_held = ready_after(["early"], ("click", "bait"))
+        job.adopt({})
+        released = ready_after(["late"], ("click", "bait"))
         client.set(progress_key(wire.store.prefix), encoded(progress))
     assert json.loads(client.get("freshfeed:ready:twin")) == lists[1]
+    assert (while_held, released) == ([], ["spam"])
     assert (len(lists[0]), len({*lists[0], *lists[1]})) == (5, 10)
     assert not {*lists[0], *lists[1]} & {"v0", *neighbours[:3]}
     assert len(set(lists[0]) & set(neighbours)) >= 3

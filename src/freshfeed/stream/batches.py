@@ -3,8 +3,9 @@
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from pyspark.errors import PythonException
 from pyspark.sql import DataFrame, Row, SparkSession
@@ -29,7 +30,13 @@ class Batches:
     def __init__(self, spark: SparkSession, settings: Settings, store: Store, is_rebuild: bool = False) -> None:
         self._spark, self.settings, self._store, self._is_rebuild = spark, settings, store, is_rebuild
         self._cycled = time.time()
+        self._configured, self._is_held = settings, False
         self.refreshed = 0
+
+    def adopt(self, published: Mapping[str, Any]) -> None:
+        """Go by this stamp of the published version from the next batch on."""
+        self.settings = self._configured.with_min_rating(published.get("min_rating"))
+        self._is_held = bool(published.get("held"))
 
     def apply(self, messages: DataFrame, size: int, progress: Progress) -> Progress:
         """`messages` have `topic`, `value` and `arrival`. A live batch ends with a cycle."""
@@ -66,9 +73,8 @@ class Batches:
     def _job(self, progress: Progress) -> Job:
         live = self._store.live()
         version = live.version if live else UNPUBLISHED
-        return Job(
-            self.settings, self._store.url, version, progress.epoch, progress.batch, progress.clock, self._is_rebuild
-        )
+        position = progress.epoch, progress.batch, progress.clock
+        return Job(self.settings, self._store.url, version, *position, self._is_rebuild, self._is_held)
 
     def _cycle(self, progress: Progress, seconds: float | None = None) -> Cycle:
         now, last, self._cycled = time.time(), self._cycled, time.time()

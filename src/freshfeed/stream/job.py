@@ -23,6 +23,7 @@ class Job:
     batch: int
     clock: float
     is_rebuild: bool
+    is_held: bool  # by a rollback, whose bad day is in the live lists too
 
     @property
     def stamp(self) -> Stamp:

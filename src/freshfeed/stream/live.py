@@ -179,7 +179,7 @@ class LiveQuery:
         self._keep_published()
 
     def _keep_published(self) -> None:
-        self._batches.settings = self._settings.with_min_rating(self._published.keep().get("min_rating"))
+        self._batches.adopt(self._published.keep())
 
     def _options(self, *bounds: Positions) -> dict[str, str]:
         named = ({self._log.name(topic): position for topic, position in each.items()} for each in bounds)

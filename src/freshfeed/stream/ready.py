@@ -71,9 +71,8 @@ def _neighbours(job: Job, people: list[Person], now: float) -> list[list[int]]:
     recent = [profile_of(query, world, query.person.state.entries).recent for query in queries]
     live = job.store.live()
     nightly = {name: weight for name, weight in (live.lists if live else ()) if weight}
-    fresh = {
-        LISTS + (each.name or name): each.weight for name, each in plan.feed.sources.items() if each.kind == "live"
-    }
+    sources = {} if job.is_held else plan.feed.sources
+    fresh = {LISTS + (each.name or name): each.weight for name, each in sources.items() if each.kind == "live"}
 
     lists = _lists(job, nightly, fresh, np.concatenate([NO_KEYS, *[seeds.keys for seeds in recent]]))
     found, first = [], 0

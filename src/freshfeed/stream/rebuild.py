@@ -75,7 +75,8 @@ def rebuild_live_state(spark: SparkSession, settings: Settings, say: Say) -> dic
     # No anchor is left to the sweep.
     refresh = config.refresh.model_copy(update={"agenda": 2**60})
     unbounded = settings.model_copy(update={"stream": config.model_copy(update={"refresh": refresh})})
-    batches = Batches(spark, unbounded.with_min_rating(published.get("min_rating")), store, is_rebuild=True)
+    batches = Batches(spark, unbounded, store, is_rebuild=True)
+    batches.adopt(published)
 
     since = datetime.fromisoformat(min(published.get("day", "9999-01-01"), str(min(counts, default=date.max))))
     users = lake.read(USERS, versions[USERS]).where(F.col("updated_at") >= since.replace(tzinfo=UTC))
