@@ -50,7 +50,8 @@ class Site:
         """Switch to a night's version, or to the bare catalogue."""
         self._published = int(np.searchsorted(self._times, now + _AHEAD_SECONDS))
         stats = night.stats if night else POOL_SCHEMA.empty_table()
-        self._pool, self._liked = Pool(_pool_of(self._catalogue, self._published, stats)), 0
+        self._pool = Pool(_pool_of(self._catalogue, self._published, stats), self._settings.vector_names)
+        self._liked = 0
         batches = night.lists.to_batches() if night else []
         entries = sum(len(batch["scores"].flatten()) for batch in batches)
         lists = read_only(write_hot_lists(batches, sum(map(len, batches)), entries))
@@ -104,7 +105,7 @@ class Site:
         activity: dict[str, Activity] = defaultdict(lambda: Activity([], []))
         for event in events:
             activity[event["device"]].events.append((event, now))
-        step = UserStep(config, self.feedback, self.world.items, Stamp(1, self._batch))
+        step = UserStep(config, self.feedback, self.world.items, Stamp(1, self._batch), self._settings.counted_types)
         for user_id, own in activity.items():
             step.add(user_id, own, None, self._groups.get(user_id, ""))  # the lake holds no event twice
         changes, likes = step.finish(list(map(self._likes.get, step.judges)))
