@@ -99,6 +99,9 @@ SERVED = Table(
     partition="day",
 )
 ARCHIVED = Table(lake_format.ARCHIVED, "topic string, topic_id string, partition int, offset long", keep_days=1)
+MODELS = Table(lake_format.MODELS, "model binary, version long", partition="version")
+CHAMPION = Table(lake_format.CHAMPION, "version long", keep_days=1)
+ONLINE = Table("online", "model binary", keep_days=1)
 EXCLUSIONS = Table(
     "exclusions",
     "id string, kind string, start timestamp, end timestamp, condition string, blocks boolean, note string, "

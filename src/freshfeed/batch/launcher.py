@@ -27,6 +27,17 @@ def launch(*steps: str) -> None:
         run_nightly(spark, settings, given.date, steps, given.force)
 
 
+def launch_training() -> None:
+    parser = parser_of("Train Freshfeed's ranker, and promote it if it passes the gate.")
+    parser.add_argument("--force", action="store_true", help="promote it whatever the gate says")
+    parser.add_argument("--no-replay", action="store_true", help="train on served pages only")
+    given = parser.parse_args()
+    with session("train", given) as (spark, settings):
+        from freshfeed.batch.train import told, train  # no other job needs XGBoost
+
+        print(told(train(spark, settings, "never" if given.no_replay else "always", force=given.force)))
+
+
 def parser_of(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--config", help="a YAML file of settings")

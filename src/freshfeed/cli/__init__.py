@@ -19,6 +19,7 @@ from freshfeed.cli import (
     serving,
     setup,
     streaming,
+    training,
 )
 from freshfeed.cli.shell import Invocation, say
 from freshfeed.errors import FreshfeedError
@@ -33,6 +34,7 @@ app = typer.Typer(
 app.command("import")(importing.import_records)
 for command in (
     nightly.nightly,
+    training.train,
     answers.similar,
     answers.recommend,
     serving.serve,

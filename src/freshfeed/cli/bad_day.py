@@ -64,24 +64,28 @@ def exclude(
 def rollback(
     context: typer.Context,
     version: Annotated[str | None, typer.Argument(help="Default: the one that the live version replaced.")] = None,
-    listing: Annotated[bool, typer.Option("--list", help="Show the versions.")] = False,
-    releasing: Annotated[bool, typer.Option("--release", help="Let the next night publish again.")] = False,
+    model: Annotated[str | None, typer.Option(metavar="N", help="Only the model: N, `previous` or `formula`.")] = None,
+    listing: Annotated[bool, typer.Option("--list", help="Show the versions and the models.")] = False,
+    releasing: Annotated[bool, typer.Option("--release", help="Let publishing and learning go on.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Go back to an earlier version, and hold publishing until it is released."""
-    if (version is not None) + listing + releasing > 1:
-        raise FreshfeedError("Give either a version, or --list, or --release.")
+    """Go back to an earlier version and its model, and hold publishing and learning until they are released."""
+    if (version is not None) + (model is not None) + listing + releasing > 1:
+        raise FreshfeedError("Give either a version, or --model, or --list, or --release.")
     settings = context.obj.settings
     if listing:
         _print_versions(settings, as_json)
         return
-    with spark_for(settings, brief=releasing) as spark:
+    with spark_for(settings, brief=releasing or model is not None) as spark:
         from freshfeed.batch import rollback as job
 
         if releasing:
             was_held = job.release(spark, settings, say)
-            body = {"released": was_held}
+            body: dict[str, object] = {"released": was_held}
             line = "Released: the next `freshfeed nightly` publishes." if was_held else "Publishing is not held."
+        elif model is not None:
+            body = {"model": job.rollback_model(spark, settings, model, say), "held": True}
+            line = "Rolled back. Learning is held until `freshfeed rollback --release`."
         else:
             with step("rolling back"):
                 stamp = job.rollback(spark, settings, version, say)
@@ -114,7 +118,8 @@ def _print_exclusions(exclusions: list["Exclusion"], as_json: bool) -> None:
 def _print_versions(settings: Settings, as_json: bool) -> None:
     from freshfeed.serve.lake_reader import LakeReader
 
-    published = LakeReader(settings).open(PUBLISHED)
+    lake = LakeReader(settings)
+    published, standing = lake.open(PUBLISHED), lake.standing()
     stamp = published.stamp if published else {}
     versions = [
         {
@@ -123,11 +128,13 @@ def _print_versions(settings: Settings, as_json: bool) -> None:
             "published_at": f"{datetime.fromtimestamp(each['at'], UTC):{_TIME}}" if "at" in each else None,
             "events": each["events"],
             "live": each["version"] == stamp["version"],
+            "model": standing.of_night(each["version"], each.get("at", 0)),
         }
         for each in versions_of(stamp)
     ]
     if as_json:
-        print_json({"versions": versions, "held": bool(stamp.get("held"))})
+        models = {"champion": standing.version, "versions": standing.versions, "held": standing.held}
+        print_json({"versions": versions, "held": bool(stamp.get("held")), "models": models})
         return
     live = "live, held" if stamp.get("held") else "live"
     rows = [
@@ -135,3 +142,6 @@ def _print_versions(settings: Settings, as_json: bool) -> None:
         for each in versions
     ]
     print_table(("version", "day", "published", "events", "state"), rows)
+    if standing.versions:
+        champion = f"{standing.version or 'the formula'}{', held' if standing.held else ''}"
+        print(f"\nModels: {', '.join(map(str, standing.versions))}. The champion is {champion}.")

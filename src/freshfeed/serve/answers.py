@@ -11,6 +11,8 @@ from cachetools import TTLCache
 from fastapi import HTTPException
 
 from freshfeed.errors import FreshfeedError
+from freshfeed.eventlog import Topic
+from freshfeed.models.forest import Floats
 from freshfeed.events import id_hash
 from freshfeed.feed import funnel, related
 from freshfeed.feed.funnel import Json, Page, Trace
@@ -26,7 +28,7 @@ from freshfeed.serve import metrics
 from freshfeed.serve.bodies import FeedBody, RankBody, SimilarQuery
 from freshfeed.serve.cursor import MAX_SHOWN, Cursor
 from freshfeed.serve.load import Load
-from freshfeed.serve.page_log import count_page, record_of
+from freshfeed.serve.page_log import count_page, features_record, record_of
 from freshfeed.serve.people import People
 from freshfeed.serve.producer import Producers
 from freshfeed.serve.shared import View
@@ -35,7 +37,7 @@ from freshfeed.state.shards import RedisTables
 from freshfeed.store import Shelf, Store
 
 ATTEMPTS = 50  # each conflict means that another page of the same user went through
-RANKINGS, RANKING_SECONDS = 2000, 300
+RANKINGS, RANKING_SECONDS = 600, 300  # each takes about 80 KB
 _LISTS_SHARE_OF_DEADLINE = 2 / 3
 _ANONYMOUS = Person()
 
@@ -99,19 +101,18 @@ class Answers:
         if body.explain:
             answer["explain"] = _explained(trace, query)
         if not body.dry_run:
-            self._log(answer, name, "feed", query)
+            self._log(answer, name, "feed", query, view, page.features)
             asyncio.get_running_loop().call_soon(count_page, answer, trace, query)
         return answer
 
     async def rank(self, body: RankBody, view: View) -> Json:
         query, is_stale = await self._query(body, view, categories=body.categories)
-        ordering = related.Ordering(query, view.world)
-        await self._fetch(ordering.lists, ordering.live_lists, view, query)
-        answer = _answer(
-            query, view, ordering.rank(body.item_ids), ordering.is_fallback, is_stale or bool(ordering.lists.missing)
-        )
+        (scope, needs), trace = funnel.prepare(query, view.world, admits_seen=True), Trace()
+        await self._fetch(scope.lists, scope.live_lists, view, query)
+        page = related.ordered(scope, needs, body.item_ids, trace)
+        answer = _answer(query, view, page.items, page.is_fallback, is_stale or bool(trace.skipped))
         if not body.dry_run:
-            self._log(answer, os.urandom(16).hex(), "rank", query)
+            self._log(answer, os.urandom(16).hex(), "rank", query, view, page.features)
         return answer
 
     async def similar(self, body: SimilarQuery, view: View) -> Json:
@@ -126,7 +127,8 @@ class Answers:
             raise HTTPException(404, f"The item {body.item_id!r} is not in the catalogue.")
         is_fallback = not any(item["source"] != related.SHARED_LABELS for item in items)
         answer = _answer(query, view, items, is_fallback, is_stale or bool(nightly.missing or live.missing))
-        self._log(answer, os.urandom(16).hex(), "similar", query)
+        answer["versions"] = view.versions  # no model had a part in it
+        self._log(answer, os.urandom(16).hex(), "similar", query, view)
         return answer
 
     async def _query(self, body: FeedBody | RankBody | SimilarQuery, view: View, **more: Any) -> tuple[Query, bool]:
@@ -188,13 +190,20 @@ class Answers:
                 nightly.supply(values[:first_live])
                 live.supply(values[first_live:])
 
-    def _log(self, answer: Json, request_id: str, route: str, query: Query) -> None:
-        """The record is made after the answer has been written."""
+    def _log(self, answer: Json, request_id: str, route: str, query: Query, view: View, features: Floats | None = None) -> None:
+        """The records are made after the answer has been written."""
+
+        def send() -> None:
+            self._producers.log_page(Topic.SERVED, record_of(answer, route, query))
+            if features is not None and (record := features_record(answer, features, query, view.world.settings.samples)):
+                self._producers.log_page(Topic.FEATURES, record)
+
         answer["request_id"] = request_id
-        asyncio.get_running_loop().call_soon(lambda: self._producers.log_page(record_of(answer, route, query)))
+        asyncio.get_running_loop().call_soon(send)
 
 
 def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_degraded: bool) -> Json:
+    model = view.world.model_of(query.plan)
     return {
         "request_id": None,
         "items": items,
@@ -202,7 +211,7 @@ def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_d
         "fallback": is_fallback,
         "degraded": is_degraded,
         "arms": query.plan.arms,
-        "versions": view.versions,
+        "versions": view.versions | model.versions if model else view.versions,
     }
 
 

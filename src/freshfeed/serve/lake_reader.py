@@ -12,7 +12,8 @@ from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.lake_format import ARCHIVED, FORMAT_KEY, ITEMS, POOL, PUBLISHED, STAMP_KEY, check_format
+from freshfeed.lake_format import ARCHIVED, CHAMPION, MODELS, FORMAT_KEY, ITEMS, POOL, PUBLISHED, STAMP_KEY, check_format
+from freshfeed.models.standing import Standing
 from freshfeed.live.pool import POOL_SCHEMA
 
 
@@ -51,6 +52,17 @@ class LakeReader:
             raise FreshfeedError(f"Cannot read {path}: {cause}. Check lake.url and lake.storage.") from None
         check_format(path, table.schema().fields[0].metadata.get(FORMAT_KEY))
         return Snapshot(table)
+
+    def standing(self) -> Standing:
+        return Standing(**champion.stamp) if (champion := self.open(CHAMPION)) else Standing()
+
+    def model(self, version: int) -> bytes:
+        models = self.open(MODELS)
+        found = models.table.to_pyarrow_dataset().to_table(["model"], pc.field("version") == version) if models else ()
+        if not len(found):
+            known = ", ".join(map(str, self.standing().versions)) or "none"
+            raise FreshfeedError(f"The lake has no model {version}. There are: {known}.")
+        return bytes(found["model"][0].as_py())
 
     def check_is_servable(self) -> None:
         """A lake from before the API has items and lists, but not the tables that say which may be served."""

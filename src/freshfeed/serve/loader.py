@@ -20,6 +20,7 @@ from freshfeed.serve.changes import Change, ChangeCopy, Mark, Tail
 from freshfeed.serve.item_mirror import ItemMirror
 from freshfeed.serve.keepers import BlockKeeper, ItemKeeper, RuleKeeper, draft_lists, item_writes
 from freshfeed.serve.lake_reader import LakeReader, Snapshot, pool_table
+from freshfeed.serve.model_keeper import ModelKeeper
 from freshfeed.serve.signal_keeper import SignalKeeper
 from freshfeed.store import Store
 
@@ -39,6 +40,7 @@ class Loader:
         self._lock = threading.Lock()
         self._rules = RuleKeeper(self._new_draft)
         self._signals = SignalKeeper(settings, store, self._new_draft, lambda items: self._items.items.born_of(items))
+        self._models = ModelKeeper(settings, self._lake, store, self._new_draft)
         self._items: ItemKeeper
         self._blocks: BlockKeeper
         self._names: dict[str, str] = {}  # of the snapshots in use
@@ -58,8 +60,10 @@ class Loader:
 
         def start() -> None:
             self._refresh()
+            self._models.refresh()
             tail = Tail(self._log, self._copy, self._covered)
-            for loop in (self._watch_lake, self._follow_signals, partial(self._feed_mirror, tail)):
+            watches = [partial(self._watch_lake, each) for each in (self._refresh, self._models.refresh)]
+            for loop in (*watches, self._follow_signals, partial(self._feed_mirror, tail)):
                 threading.Thread(target=guarded, args=[loop], daemon=True).start()
             self._follow(tail, on_ready)
 
@@ -128,11 +132,11 @@ class Loader:
                     logger.warning("The live signals stay as they are. %s", error)
                 self.stopping.wait(1)
 
-    def _watch_lake(self) -> None:
+    def _watch_lake(self, refresh: Callable[[], None]) -> None:
         pause = LAKE_SECONDS
         while not self.stopping.wait(pause):
             try:
-                self._refresh()
+                refresh()
                 pause = LAKE_SECONDS
             except Exception as error:  # the version in memory keeps serving
                 logger.warning("Cannot load the lake's new version, and will try again: %s", error)

@@ -1,5 +1,9 @@
-"""What is kept of an answer once it has been written: its record for Kafka, and its metrics."""
+"""What is kept of an answer once it has been written: its records for Kafka, and its metrics."""
 
+from base64 import b64encode
+from freshfeed.config.learning import Samples
+from freshfeed.live.labels import text_key
+from freshfeed.models.forest import Floats
 from datetime import UTC, datetime
 
 import orjson
@@ -27,6 +31,25 @@ def record_of(answer: Json, route: str, query: Query) -> bytes:
         "user_id": next(iter(query.person.ids), None),
         "scene": query.scene,
         "items": items,
+    }
+    return orjson.dumps(record, option=orjson.OPT_UTC_Z)
+
+
+def features_record(answer: Json, features: Floats, query: Query, config: Samples) -> bytes | None:
+    """The values that ranked the items, if the user is among those who are logged."""
+    user_id = next(iter(query.person.ids), None)
+    if text_key(f"features/{user_id or answer['request_id']}") / 2**64 + 0.5 >= config.log_share:
+        return None
+    near = answer["items"][: max(config.max_position - query.offset, 0)]
+    if not (item_ids := [item["item_id"] for item in near if item.get("slot") != "pin"][: len(features)]):
+        return None
+    record = {
+        "request_id": answer["request_id"],
+        "time": datetime.fromtimestamp(query.now, UTC),
+        "user_id": user_id,
+        "layout": query.plan.features.layout,
+        "item_ids": item_ids,
+        "values": b64encode(features[: len(item_ids)].data).decode(),
     }
     return orjson.dumps(record, option=orjson.OPT_UTC_Z)
 

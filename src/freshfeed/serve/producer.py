@@ -69,10 +69,10 @@ class Producers:
             raise KafkaDownError(error.str())
         return last_change
 
-    def log_page(self, record: bytes) -> None:
+    def log_page(self, topic: Topic, record: bytes) -> None:
         """Never waits. While Kafka is down, pages queue for five minutes or 64 MB; what is lost then is counted."""
         try:
-            self._pages.produce(self._names[Topic.SERVED], record)
+            self._pages.produce(self._names[topic], record)
         except (BufferError, KafkaException):
             metrics.PAGES_NOT_LOGGED.inc()
 

@@ -4,7 +4,11 @@ import itertools
 import os
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from freshfeed.models.columns import Column
+from freshfeed.models.ranker import Card, Ranker
+from freshfeed.models.serving import Model
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -25,7 +29,7 @@ from freshfeed.live.hashing import SLOT, Records
 class Part(IntEnum):
     """Its place on the board holds the number of its current folder; 0 until there is one."""
 
-    CATALOGUE, LISTS, BLOCKS, RULES, SIGNALS = range(5)
+    CATALOGUE, LISTS, BLOCKS, RULES, SIGNALS, MODELS = range(6)
 
 
 # Further places: whether the loader has caught up, and the offset in `changes` below which it has applied all.
@@ -54,22 +58,22 @@ class Draft:
     """A part that the loader is writing. It goes on writing to the arrays after it has shared them."""
 
     def __init__(self, folder: Path, switch: Callable[["Draft"], None]) -> None:
-        self._folder, self._switch = folder, switch
+        self.folder, self._switch = folder, switch
         folder.mkdir()
         # Workers that have mapped the files keep them until they let go.
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
     def allocate(self, name: str, dtype: np.dtype, length: int) -> Records:
-        return np.memmap(self._folder / name, dtype, "w+", shape=length).view(np.ndarray)
+        return np.memmap(self.folder / name, dtype, "w+", shape=length).view(np.ndarray)
 
     def settle(self) -> None:
         """Write the arrays out now, or the system would do so a little later, while pages are being served."""
-        for path in self._folder.iterdir():
+        for path in self.folder.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
 
     def share(self, **about: Any) -> None:
-        (self._folder / "about.json").write_bytes(orjson.dumps(about))
+        (self.folder / "about.json").write_bytes(orjson.dumps(about))
         self._switch(self)
 
 
@@ -88,10 +92,11 @@ class View:
 class Viewer:
     """A worker's side."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings, columns: Sequence[Column]) -> None:
         self.board = _open_board(folder, "r")
         self._folder, self._settings = folder, settings
         self._numbers = self.board[: len(Part)]
+        self._openers = _OPENERS | {Part.MODELS: partial(_models, columns=columns)}
         self._parts: dict[Part, tuple[int, Any, dict[str, Any]]] = {}
         self._view: View | None = None
 
@@ -107,11 +112,12 @@ class Viewer:
             if self._parts.get(part, [0])[0] != numbers[part]:
                 folder = _folder_of(self._folder, part, numbers[part])
                 about = orjson.loads((folder / "about.json").read_bytes())
-                self._parts[part] = numbers[part], _OPENERS[part](folder, about), about
-        items, lists, blocks, (rules, edits, rulebook), live = (self._parts[part][1] for part in Part)
+                self._parts[part] = numbers[part], self._openers[part](folder, about), about
+        items, lists, blocks, (rules, edits, rulebook), live, models = (self._parts[part][1] for part in Part)
         night, stream = self._parts[Part.LISTS][2], self._parts[Part.SIGNALS][2]
         settings = self._settings.with_min_rating(night["min_rating"])
-        world = World(settings, items, lists, dict(night["weights"]), blocks, rulebook, live[0], live[1], night["held"])
+        weights = dict(night["weights"])
+        world = World(settings, items, lists, weights, blocks, rulebook, live[0], live[1], night["held"], models)
         versions = night["versions"] | self._parts[Part.CATALOGUE][2]["versions"]
         return View(world, versions, stream.get("layout"), rules, edits, numbers.tobytes())
 
@@ -144,3 +150,12 @@ _OPENERS: dict[Part, Callable[[Path, dict[str, Any]], Any]] = {
     Part.RULES: _rules,
     Part.SIGNALS: lambda folder, about: signals.viewed(_mapped(folder, signals.DTYPES), set(about["whole"])),
 }
+
+
+def _models(folder: Path, about: dict[str, Any], columns: Sequence[Column]) -> dict[str | int, Model]:
+    models = {}
+    for each in about["models"]:
+        arrays = {name: np.load(folder / file, "r").view(np.ndarray) for name, file in each["files"].items()}
+        online = arrays.pop("online")
+        models[each["key"]] = Model.of(Ranker(Card(**each["card"]), arrays), online, columns, **each["versions"])
+    return models

@@ -1,6 +1,13 @@
 """Runs every kernel once on a toy world, with the types that real requests have, so that none compiles in a request."""
 
+from dataclasses import replace
 import numpy as np
+from freshfeed.config.learning import Feature
+from freshfeed.feed.plans import Plan
+from freshfeed.models.forest import NODE
+from freshfeed.models.ftrl import Rates
+from freshfeed.models.ranker import EDGES, Card, Goal, Ranker, numbers_of
+from freshfeed.models.serving import CHAMPION, Model
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
@@ -25,8 +32,8 @@ _NOW = 1e9
 
 
 def warm_up() -> None:
-    settings = Settings.model_construct()  # the defaults, whatever the environment says
-    world = _toy_world(settings)
+    features = {"a": Feature(item="a"), "b": Feature(context="b"), "v": Feature(vector="v")}
+    settings = Settings.model_construct(features=features)  # else the defaults, whatever the environment says
     kinds = [user.ACTION, user.REJECTION, user.SERVED, user.IMPRESSION, user.FOLLOW]
     entries = [user.pack_entry(id_hash(str(at)), int(_NOW), kinds[at % len(kinds)], 32) for at in range(10)]
     state = user.UserState().with_entries(b"".join(entries))
@@ -36,20 +43,28 @@ def warm_up() -> None:
     user.UserState().lacks(state.entries, _NOW)
     feed = settings.feed.model_copy(update={"fine": 1})
     plan = Plans(settings.model_copy(update={"feed": feed})).plan(HOME, None)
-    query = Query(
-        Person(("reader",), folded), plan, _NOW, n=5, tail=np.ones(1, np.int64), filter={"a": Condition(any_of="b")}
-    )
+    world = replace(_toy_world(settings), models={CHAMPION: _toy_model(plan)})
+    narrowing = {"a": Condition(any_of="b")}
+    query = Query(Person(("reader",), folded), plan, _NOW, 5, tail=np.ones(1, np.int64), filter=narrowing, context={"b": "c"})
     scope, needs = funnel.prepare(query, world)
     scope.lists.supply([None] * len(scope.lists.missing))
     funnel.page(scope, funnel.still_admitted(scope, funnel.rank(scope, needs, funnel.Trace())))
     funnel.rank(*funnel.prepare(Query(Person(), plan, _NOW, n=100), world), funnel.Trace())
-    related.Ordering(query, world).rank(["1", "unknown"])
+    related.ordered(*funnel.prepare(query, world, admits_seen=True), ["1", "unknown"], funnel.Trace())
     related.similar(query, world, "1", Lists(world.hot_lists), Lists(world.live_lists))
 
 
+def _toy_model(plan: Plan) -> Model:
+    columns, goal = plan.features.columns, Goal.valuing("click", None, np.zeros(0))
+    card = Card(features=columns, goals=[goal], origin="served", trained_until=0, formula=plan.feed.formula, bits=10, rates=Rates(1, 1, 0, 0))
+    edges = np.zeros((len(numbers_of(columns)), EDGES), np.float32)
+    ranker = Ranker(card, {"nodes": np.zeros((1, 2), NODE), "leaves": np.zeros((1, 2), np.float32), "edges": edges})
+    return Model.of(ranker, read_only({"": np.zeros((1, ranker.size), np.float32)})[""], columns)
+
+
 def _toy_world(settings: Settings) -> World:
-    pool = Pool()
-    pool.merge({"item_id": str(at), "tags": ["tag"], "attributes": {"a": "b"}, "updated_at": _NOW} for at in range(40))
+    pool, more = Pool(vector_names=["v"]), {"attributes": {"a": "b"}, "vectors": {"v": [1.0]}}
+    pool.merge({"item_id": str(at), "tags": ["tag"], "updated_at": _NOW} | more for at in range(40))
     items = Items(pool.write(settings.index, _NOW).arrays, list(settings.index.orders), is_whole=True)
     lists = read_only(write_hot_lists((), 0, 0) | {"blocks": BlockWriter(0).table})
     blocks = lists.pop("blocks")

@@ -25,10 +25,10 @@ class Worker:
     def __init__(self, wiring: Wiring) -> None:
         settings = wiring.settings
         self._wiring, self.is_ready = wiring, False
-        self.viewer = shared.Viewer(wiring.folder, settings)
+        store, plans = Store(wiring.redis_url, settings.redis.prefix), Plans(settings)
+        self.viewer = shared.Viewer(wiring.folder, settings, plans.features.columns)
         self._link = RedisLink(wiring.redis_url, settings.serve.redis_timeout_ms / 1000, metrics.REDIS_FAILURES.inc)
         self._producers, self._load = Producers(wiring.log), Load(settings.serve.busy_ms / 1000)
-        store, plans = Store(wiring.redis_url, settings.redis.prefix), Plans(settings)
         people = People(self._link, store, settings)
         self.answers = Answers(plans, people, self._link, store, self._producers, self._load)
         users = UserWrites(self._link, people.journals, store.prefix)

@@ -10,6 +10,8 @@ from freshfeed.config.feed import Feed, Scorer
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed.model import combined
 from freshfeed.feed.ranking import formula_margins
+from freshfeed.feed.profile import Weights
+from freshfeed.models.forest import Floats
 from freshfeed.models.metrics import auc, summary
 from freshfeed.models.online import Learner
 from freshfeed.models.ranker import Origin, Ranker, chances, inputs_of
@@ -17,6 +19,7 @@ from freshfeed.models.samples import Samples
 from freshfeed.training.fit import Boost, boost_here, fit, trainable
 
 MAX_HOLDOUT = 100_000  # a larger one would only make the model older
+_FOLDS, _LEAST_NOTICED = 10, 0.1
 
 
 class TooFewSamplesError(FreshfeedError): ...
@@ -37,23 +40,22 @@ def contest(
     earlier, later = split(samples, settings)
     ranker, boosters = fit(earlier, origin, settings, boost)
     metrics = _level(ranker, later) | {"samples": len(earlier), "holdout": len(later)}
-    rivals = {}
-    if champion:
-        later = later.take(later.facts["closed"] > champion.card.trained_until)
-        rivals["champion"] = champion
-    orders = {
-        name: _order(each, ranker.goals, later, settings.feed) for name, each in {"formula": None, **rivals}.items()
-    }
+    later = later.take(later.facts["closed"] > champion.card.trained_until) if champion else later
+    noticed = _noticed(ranker, later)
+    rivals: dict[str, Ranker | None] = {"formula": None, **({"champion": champion} if champion else {})}
+    own, *others = (_order(each, ranker.goals, later, noticed, settings.feed) for each in (ranker, *rivals.values()))
     learner = Learner.starting(ranker, samples)
-    if (own := _order(ranker, ranker.goals, later, settings.feed)) is None:
-        return Contest(
-            learner, boosters, metrics, False, "No later page has both a positive and a negative to compare on."
-        )
-    rival, best = max(((name, value or 0) for name, value in orders.items()), key=lambda pair: pair[1])
-    metrics |= {"gate": own} | {f"gate_{name}": value or 0 for name, value in orders.items()}
-    return Contest(
-        learner, boosters, metrics, own > best, f"Its AUC within pages is {own:.4f}, and the {rival}'s {best:.4f}."
-    )
+    if len(own) < 2:
+        return Contest(learner, boosters, metrics, False, "Too few later pages have both a positive and a negative.")
+    metrics["gate"], has_won, figures = own.mean(), True, []
+    for (name, rival), theirs in zip(rivals.items(), others, strict=True):
+        # A fresher model of the same kind needs no proof. Any other must win by more than the standard error.
+        is_alike = rival is not None and rival.card.origin == origin
+        doubt = 0 if is_alike else np.std(own - theirs, ddof=1) / np.sqrt(len(own))
+        metrics[f"gate_{name}"], has_won = theirs.mean(), has_won and own.mean() > theirs.mean() + doubt
+        figures.append(f"{theirs.mean():.4f}{f' ± {doubt:.4f}' if doubt else ''} for the {name}")
+    reason = f"On later pages its AUC is {own.mean():.4f}, against {' and '.join(figures)}."
+    return Contest(learner, boosters, {name: float(each) for name, each in metrics.items()}, bool(has_won), reason)
 
 
 def split(samples: Samples, settings: Settings) -> tuple[Samples, Samples]:
@@ -71,8 +73,18 @@ def split(samples: Samples, settings: Settings) -> tuple[Samples, Samples]:
     return earlier, samples.take(slice(cut, None))
 
 
-def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, feed: Feed) -> float | None:
-    """The mean over the objectives of the AUC within groups, at the position that is served.
+def _noticed(ranker: Ranker, samples: Samples) -> Floats:
+    """[goal, sample]: how much of its chance at the top an item had at its position, by the new trees.
+
+    The champion chose the positions, and would otherwise get the credit for every click that a high one brought.
+    """
+    at_top = inputs_of(samples.features, ranker.places_in(samples.columns))
+    lost = ranker.margins(samples.inputs(ranker), "trees") - ranker.margins(at_top, "trees")
+    return np.exp(lost).clip(_LEAST_NOTICED, 1 / _LEAST_NOTICED)
+
+
+def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, noticed: Floats, feed: Feed) -> Weights:
+    """The AUC within groups, over all objectives, in each of several folds of the groups that has one.
 
     Across groups, a model could win by telling keen users from idle ones, which orders no page.
     """
@@ -81,12 +93,16 @@ def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, feed:
         overall, own = combined(of_goals, ranker.goals, feed), dict(zip(ranker.goals, of_goals, strict=True))
     else:
         overall, own = formula_margins(np.nan_to_num(samples.features), feed.formula), {}
-    found = []
-    for name in objectives:
+    parts = []
+    for at, name in enumerate(objectives):
         rows, labels, weights = samples.of(name)
-        if (value := auc(own.get(name, overall)[rows], labels, weights, samples.facts["group"][rows])) is not None:
-            found.append((value, labels.sum()))
-    return float(np.average([value for value, _ in found], weights=[count for _, count in found])) if found else None
+        weights[labels] /= noticed[at, rows[labels]]
+        groups = samples.facts["group"][rows]
+        parts.append((own.get(name, overall)[rows], labels, weights, groups ^ at << 32, groups % _FOLDS))
+    scores, labels, weights, groups, folds = map(np.concatenate, zip(*parts, strict=True))
+    masks = [folds == fold for fold in range(_FOLDS)]
+    found = [auc(scores[mask], labels[mask], weights[mask], groups[mask]) for mask in masks]
+    return np.array([each for each in found if each is not None])
 
 
 def _level(ranker: Ranker, samples: Samples) -> dict[str, float]:
