@@ -1,4 +1,8 @@
-"""The errors that are meant for the user's eyes."""
+"""What is meant for the user's eyes: errors, and lines of progress."""
+
+from collections.abc import Callable
+
+Say = Callable[[str], None]
 
 
 class FreshfeedError(Exception):

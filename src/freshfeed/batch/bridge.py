@@ -22,7 +22,7 @@ from pyspark.sql.streaming.query import StreamingQuery
 from freshfeed.batch.importing import EXAMPLE_LENGTH, Summary
 from freshfeed.batch.session import logged_cause, spark_log
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.eventlog import TIMEOUT_SECONDS, Log, Position, Topic
 from freshfeed.ingest.avro import Registry, outage_in
 from freshfeed.ingest.tables import reading
@@ -36,7 +36,6 @@ TRIGGER = "250 milliseconds"
 WATCH_SECONDS, RECORD_SECONDS = 5, 55
 BATCH_SIZE, PREVIEW_SIZE = 50_000, 100
 _PRODUCER = {"kafka.compression.type": "lz4", "kafka.batch.size": "262144", "kafka.linger.ms": "20"}
-Say = Callable[[str], None]
 
 
 def follow_input(spark: SparkSession, settings: Settings, name: str, say: Say, stopping: threading.Event) -> None:

@@ -1,7 +1,5 @@
 """Refilling Redis with a version that was published before, from the Delta versions that it pins."""
 
-from collections.abc import Callable
-
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
@@ -14,12 +12,10 @@ from freshfeed.batch.night import Present
 from freshfeed.batch.turns import publishing_turn
 from freshfeed.batch.versions import Stamp, record
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.lake import FEEDBACK, HOT_LISTS, ITEM_STATS, ITEMS, LISTS, POPULAR, PROFILES, PUBLISHED, Lake, Table
 from freshfeed.services.redis_server import open_store, save
 from freshfeed.store import Manifest, Store
-
-Say = Callable[[str], None]
 
 
 def needs_restore(store: Store, published_stamp: Stamp) -> bool:

@@ -2,12 +2,12 @@
 
 from pyspark.sql import SparkSession
 
-from freshfeed.batch.restore import Say, caught_up, pinned_tables, refill
+from freshfeed.batch.restore import caught_up, pinned_tables, refill
 from freshfeed.batch.serving_tables import write_blocks, write_pool
 from freshfeed.batch.turns import publishing_turn
 from freshfeed.batch.versions import Stamp, pins, record, succeeding
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.lake import BLOCKS, ITEM_STATS, PUBLISHED, Lake
 from freshfeed.lake_format import versions_of
 from freshfeed.services.redis_server import open_store, save

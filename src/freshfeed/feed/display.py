@@ -10,7 +10,7 @@ from freshfeed.feed.profile import Weights
 from freshfeed.live.catalogue import Catalogue
 from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import Keys, Records, bounds
-from freshfeed.live.seen import next_random
+from freshfeed.live.seen import next_random, uniform_of
 
 # How many of the items before a place count for spacing and likeness.
 WINDOW = 10
@@ -61,8 +61,7 @@ def _draw_tickets(
         tickets[at] = -math.inf
         if items[rows[at]]["born"] >= fresh_since:
             state = next_random(state)
-            uniform = ((state >> 32) + 2**31 + 0.5) / 2**32
-            tickets[at] = math.log(max(scores[at], 1e-300)) - exploration * math.log(-math.log(uniform))
+            tickets[at] = math.log(max(scores[at], 1e-300)) - exploration * math.log(-math.log(uniform_of(state)))
 
 
 @kernel

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from freshfeed.bloom import holds_each
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import id_hash
-from freshfeed.incremental.tables import LISTS, NAMES
+from freshfeed.incremental.tables import LISTS
 from freshfeed.similarity.blend import BY_CATEGORY, OVERALL, Sources, blend
 from freshfeed.similarity.rows import Rows
 from freshfeed.state.shards import RedisTables
+from freshfeed.state.shelved import known_records
 from freshfeed.store import SCORED_ITEM, Manifest, Shelf, Store, is_servable
 
 MAX_ITEMS = 1000
@@ -123,15 +124,7 @@ class Published:
         return {"because": anchor["item_id"], "because_title": anchor.get("title")}
 
     def _records(self, hashes: Sequence[int]) -> list[Json]:
-        texts = self.store.get(self.manifest.version, Shelf.ITEMS, [str(each) for each in hashes])
-        records = [json.loads(text or "{}") for text in texts]
-        if not all(records) and self._live_tables:  # an item may be known by today's events alone
-            names = self._live_tables.get(NAMES, np.array(hashes, np.int64))
-            return [
-                record or ({"item_id": name.decode()} if name else {})
-                for record, name in zip(records, names, strict=True)
-            ]
-        return records
+        return known_records(self.store, self.manifest.version, hashes, lambda: self._live_tables)
 
     @cached_property
     def _live_lists(self) -> list[str]:

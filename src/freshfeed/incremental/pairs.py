@@ -13,7 +13,7 @@ from freshfeed.config.streaming import LiveList
 from freshfeed.incremental.tables import LISTS, PAIRS, TOTALS, Keys, Records, Tables, Write, each_packed, joined, split
 from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import distinct
-from freshfeed.live.seen import next_random
+from freshfeed.live.seen import next_random, uniform_of
 from freshfeed.similarity.rows import Floats, Indices
 from freshfeed.similarity.selection import Bits, count_from, pick_best
 from freshfeed.store import SCORED_ITEM
@@ -128,7 +128,7 @@ def _make_room(pairs: Records, room: int, claims: Floats, seed: int) -> int:
     unsafe = _nth_largest(bits, room * 3 // 4 + 1)
     for at in range(len(pairs)):
         draw = next_random(next_random(pairs[at]["item"] ^ seed))
-        claims[at] = np.inf if bits[at] > unsafe else claims[at] * -math.log(((draw >> 32) + 2**31 + 0.5) / 2**32)
+        claims[at] = np.inf if bits[at] > unsafe else claims[at] * -math.log(uniform_of(draw))
     cut = _nth_largest(bits, room)
     ties = room - count_from(np.int32(cut + 1), bits)
     for at in range(len(pairs)):

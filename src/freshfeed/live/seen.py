@@ -26,6 +26,12 @@ next_random, _bit_of = kernel(bloom.advance), kernel(bloom.bit_of)
 
 
 @kernel
+def uniform_of(state: int) -> float:
+    """A state of `next_random` as a number strictly between 0 and 1."""
+    return ((state >> 32) + 2**31 + 0.5) / 2**32
+
+
+@kernel
 def has_bits(words: Words, start: int, size: int, probes: int, item: int) -> bool:
     """Whether the filter in `words[start : start + size]` holds the item."""
     for _ in range(0, probes, 4):  # four at a time, since a branch per probe is mispredicted half the time

@@ -1,6 +1,6 @@
 """What the stream reads of the published version: facts of items, and the owners and groups of users."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,24 @@ import orjson
 from numpy.typing import NDArray
 
 from freshfeed.events import id_hash
+from freshfeed.incremental.tables import NAMES, Tables
 from freshfeed.live.labels import Label, text_key
 from freshfeed.store import Shelf, Store
 
 
 def item_records(store: Store, version: str, hashes: Sequence[int]) -> list[dict[str, Any]]:
     return [orjson.loads(text or b"{}") for text in store.get(version, Shelf.ITEMS, list(map(str, hashes)))]
+
+
+def known_records(
+    store: Store, version: str, hashes: Sequence[int], live_tables: Callable[[], Tables | None]
+) -> list[dict[str, Any]]:
+    """An item that is on no shelf yet may be known by its events alone. Only then are the live tables opened."""
+    records = item_records(store, version, hashes)
+    if all(records) or not (tables := live_tables()):
+        return records
+    names = tables.get(NAMES, np.array(hashes, np.int64))
+    return [record or ({"item_id": name.decode()} if name else {}) for record, name in zip(records, names, strict=True)]
 
 
 def born_of(store: Store, version: str, hashes: NDArray[np.int64]) -> NDArray[np.float64]:

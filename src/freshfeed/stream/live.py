@@ -8,7 +8,6 @@ import json
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import redis
@@ -19,7 +18,7 @@ from pyspark.sql import functions as F
 
 from freshfeed.batch.session import cause_of
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError, GapError
+from freshfeed.errors import FreshfeedError, GapError, Say
 from freshfeed.eventlog import TIMEOUT_SECONDS
 from freshfeed.services.kafka_java import source_options
 from freshfeed.services.kafka_server import open_log
@@ -30,7 +29,6 @@ from freshfeed.stream.lease import Lease
 from freshfeed.stream.published import PublishedKeeper
 from freshfeed.stream.rebuild import layout_of, rebuild_live_state
 
-Say = Callable[[str], None]
 TRIGGER_MS, RETRY_SECONDS, IDLE_SECONDS, WATCH_SECONDS = 100, 1, 2, 5
 _POLL_SECONDS = 0.25
 

@@ -16,7 +16,7 @@ from freshfeed.feed.query import Query, World
 from freshfeed.feed.recall import blend
 from freshfeed.feed.rules import Rulebook
 from freshfeed.incremental.signals import NO_LISTS
-from freshfeed.incremental.tables import LISTS, NAMES, Keys
+from freshfeed.incremental.tables import LISTS, Keys
 from freshfeed.live import user
 from freshfeed.live.blocks import BlockWriter
 from freshfeed.live.catalogue import Items
@@ -27,7 +27,7 @@ from freshfeed.live.labels import Label, text_key
 from freshfeed.live.person import Past, Person
 from freshfeed.live.pool import Pool
 from freshfeed.state.journals import Journals, UserKeys
-from freshfeed.state.shelved import item_records
+from freshfeed.state.shelved import known_records
 from freshfeed.store import Shelf, is_servable
 from freshfeed.stream.job import Job
 
@@ -45,12 +45,8 @@ async def write_ready_lists(job: Job, journals: Journals, user_ids: Sequence[str
     people = list(map(Person, [(user_id,) for user_id in user_ids], await journals.read(keys), pasts))
     candidates = _neighbours(job, people, now)
 
-    hashes = np.array(list({item for each in candidates for item in each}), np.int64)
-    shelved = zip(item_records(store, job.version, hashes.tolist()), job.tables.get(NAMES, hashes), strict=True)
-    # An item that is on no shelf yet is known by its events alone.
-    records = dict(
-        zip(hashes.tolist(), [record or {"item_id": name.decode()} for record, name in shelved], strict=True)
-    )
+    hashes = list({item for each in candidates for item in each})
+    records = dict(zip(hashes, known_records(store, job.version, hashes, lambda: job.tables), strict=True))
     commands, served = [], {}
     nightly = store.get(job.version, Shelf.PEOPLE, user_ids)
     for person, own_keys, items, record in zip(people, keys, candidates, nightly, strict=True):
@@ -110,7 +106,7 @@ def _barred_authors(person: Person, record: bytes | None) -> set[int]:
 
 def _is_allowed(record: dict[str, Any], barred: set[int], now: float) -> bool:
     is_barred = "author_id" in record and text_key(record["author_id"], Label.AUTHOR) in barred
-    return bool(record["item_id"]) and is_servable(record, now) and not is_barred
+    return is_servable(record, now) and not is_barred
 
 
 @cache

@@ -4,7 +4,7 @@ import hashlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -17,6 +17,7 @@ from freshfeed.batch.night import events_per_day, last_real_day
 from freshfeed.batch.restore import restore
 from freshfeed.batch.turns import turn
 from freshfeed.config import Settings
+from freshfeed.errors import Say
 from freshfeed.eventlog import TIMEOUT_SECONDS, Topic
 from freshfeed.frames import DAY_MICROS
 from freshfeed.incremental.tables import table_names
@@ -29,7 +30,6 @@ from freshfeed.stream.batches import Batches
 from freshfeed.stream.lease import Lease
 from freshfeed.stream.messages import EXCLUDED
 
-Say = Callable[[str], None]
 _MOST_SLICES = 48  # of a day; each reads the day once
 _ANCHORS_PER_TASK = 50_000
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from freshfeed.incremental.counters import keys_of
 from freshfeed.incremental.refresh import Cycle, Outcome, run_cycle
@@ -20,7 +21,6 @@ from freshfeed.stream.messages import Messages
 
 Batches = Iterable[pa.RecordBatch]
 PARCEL = "task int, receipt string, changes binary"
-REPORT = "clock double, refreshed long, waiting long, waiting_since double, swept double"
 _REPORT = pa.schema(
     {
         "clock": pa.float64(),
@@ -30,6 +30,7 @@ _REPORT = pa.schema(
         "swept": pa.float64(),
     }
 )
+REPORT = from_arrow_schema(_REPORT)
 
 
 def whole_batch(batches: Batches, job: Job, cycle: Cycle) -> Iterator[pa.RecordBatch]:

@@ -12,7 +12,7 @@ from threading import Event, Lock
 from filelock import FileLock
 
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.services.ports import reserve
 from freshfeed.supervision import notes
 from freshfeed.supervision.alerts import Incidents
@@ -21,8 +21,6 @@ from freshfeed.supervision.children import Child, stop_leftovers
 from freshfeed.supervision.keeper import TICK_SECONDS, Context, Keeper, Part
 from freshfeed.supervision.schedule import Schedule
 from freshfeed.supervision.servers import Private, Servers
-
-Say = Callable[[str], None]
 
 
 def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) -> None:
