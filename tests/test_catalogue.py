@@ -13,6 +13,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from worlds import DAY, NOW, Site
 
+from freshfeed.backtest import site as simulated
 from freshfeed.config import Settings
 from freshfeed.events import id_hash
 from freshfeed.feed.gate import gate_for
@@ -140,6 +141,18 @@ def test_a_pool_table_without_vectors_loads_and_outgrows_its_heap_of_them(tmp_pa
     assert (len(keeper.items), vector(keeper.items, "old", "image")) == (7, [])
     assert [vector(keeper.items, f"v{at}", "image") for at in range(6)] == [[0] * at + [1] for at in range(6)]
     assert sum_in_a_kernel(keeper.items.arrays, keeper.items.row("v5"), vector_key("image")) == 1
+
+
+def test_the_backtest_has_the_vectors_of_items_that_are_published_before_and_during_it():
+    rows = [
+        {"item_id": name, "hash": id_hash(name), "published_at": time, "vectors": {"image": [0.0, size]}}
+        for name, time, size in (("before", NOW - DAY, 2.0), ("during", NOW + DAY, -3.0))
+    ]
+    settings = Settings(features=FEATURES)
+    site = simulated.Site(settings, pa.Table.from_pylist(rows, POOL_SCHEMA), {}, settings.feedback)
+    site.wake(None, NOW)
+    site.publish_items(NOW + DAY)
+    assert [vector(site.world.items, name, "image") for name in ("before", "during")] == [[0, 1], [0, -1]]
 
 
 def test_a_chain_is_cut_off_and_seen_items_use_no_quota():
