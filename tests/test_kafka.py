@@ -50,8 +50,8 @@ def test_racing_processes_get_one_broker_and_one_set_of_topics(settings):
         [config] = admin.describe_configs([ConfigResource("topic", log.name(topic))]).values()
         values = {name: entry.value for name, entry in config.result().items()}
         assert (values["retention.ms"], values["message.timestamp.type"]) == ("-1", "LogAppendTime")
-        assert (values["flush.messages"] == "1") == (topic != Topic.SERVED)
-        assert len(end.offsets) == (2 if topic in (Topic.EVENTS, Topic.SERVED) else 1)
+        assert (values["flush.messages"] == "1") == (topic not in (Topic.SERVED, Topic.FEATURES))
+        assert len(end.offsets) == (2 if topic in (Topic.EVENTS, Topic.SERVED, Topic.FEATURES) else 1)
 
 
 def test_a_client_and_its_records_outlive_a_killed_broker(settings):

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -47,7 +47,11 @@ class Topic(StrEnum):
     USERS = "users"  # keyed by user id
     CHANGES = "changes"  # keyed by b"items", b"events" or b"edits"; one partition, so one offset says what was seen
     SERVED = "served"
+    FEATURES = "features"
     REJECTS = "rejects"
+
+
+_PER_PAGE = (Topic.SERVED, Topic.FEATURES)
 
 
 class Position(NamedTuple):
@@ -101,13 +105,18 @@ class Log:
             lambda admin, seconds: _id(_describe(admin, {topic: self.name(topic)}, seconds)[topic]), timeout
         )
 
-    def starts(self, timeout: float) -> dict[Topic, Position]:
-        """The first offsets that were not deleted."""
-        return self.positions(self._names(), OffsetSpec.earliest(), timeout)  # type: ignore[no-untyped-call]
+    def present(self, timeout: float) -> list[Topic]:
+        """For a reader that creates none: after an upgrade, a new topic is missing until a writer has started."""
+        names = self._ask(lambda admin, seconds: admin.list_topics(timeout=seconds).topics, timeout)
+        return [topic for topic in Topic if self.name(topic) in names]
 
-    def ends(self, timeout: float) -> dict[Topic, Position]:
+    def starts(self, timeout: float, topics: Iterable[Topic] = Topic) -> dict[Topic, Position]:
+        """The first offsets that were not deleted."""
+        return self.positions(self._names(topics), OffsetSpec.earliest(), timeout)  # type: ignore[no-untyped-call]
+
+    def ends(self, timeout: float, topics: Iterable[Topic] = Topic) -> dict[Topic, Position]:
         """The offsets that the next records will get."""
-        return self.positions(self._names(), OffsetSpec.latest(), timeout)  # type: ignore[no-untyped-call]
+        return self.positions(self._names(topics), OffsetSpec.latest(), timeout)  # type: ignore[no-untyped-call]
 
     def positions(self, names: Mapping[T, str], spec: OffsetSpec, timeout: float) -> dict[T, Position]:
         """Of any topics on this cluster, by their full names. An open transaction lies beyond the end."""
@@ -130,7 +139,7 @@ class Log:
 
     def delete_before(self, limits: Mapping[Topic, Position], unix_time: float, timeout: float) -> None:
         """Delete the records that are both below these positions and older than this time."""
-        recent = self.positions(self._names(), OffsetSpec.for_timestamp(max(0, int(unix_time * 1000))), timeout)
+        recent = self.positions(self._names(limits), OffsetSpec.for_timestamp(max(0, int(unix_time * 1000))), timeout)
         cuts = [
             TopicPartition(self.name(topic), partition, limit if first_recent < 0 else min(limit, first_recent))
             for topic, position in limits.items()
@@ -171,12 +180,12 @@ class Log:
 
     def _declare(self, topic: Topic) -> NewTopic:
         # A lone broker has no replica to fall back on, so it syncs each write. Served pages are not worth that.
-        synced = {"flush.messages": "1"} if self.private and topic != Topic.SERVED else {}
-        partitions = self.partitions if topic in (Topic.EVENTS, Topic.SERVED) else 1
+        synced = {"flush.messages": "1"} if self.private and topic not in _PER_PAGE else {}
+        partitions = self.partitions if topic in (Topic.EVENTS, *_PER_PAGE) else 1
         return NewTopic(self.name(topic), partitions, config=_TOPIC_CONFIG | synced)
 
-    def _names(self) -> dict[Topic, str]:
-        return {topic: self.name(topic) for topic in Topic}
+    def _names(self, topics: Iterable[Topic] = Topic) -> dict[Topic, str]:
+        return {topic: self.name(topic) for topic in topics}
 
     def _ask(self, request: Callable[[AdminClient, float], T], timeout: float) -> T:
         """Run a request, which is told the seconds that are left, until it fails for good or they are over."""

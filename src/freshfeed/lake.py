@@ -97,13 +97,29 @@ SERVED = Table(
     "items array<struct<item_id:string,position:int,score:float,source:string,because:string,slot:string>>, day date",
     partition="day",
 )
+SERVED_FEATURES = Table(
+    "served_features",
+    "request_id string, time timestamp, user_id string, layout string, item_ids array<string>, values binary, day date",
+    partition="day",
+    keep_days=1,
+)
+SAMPLES = Table(
+    "samples",
+    "request_id string, item_id string, window_minutes double, user_id string, time timestamp, closed timestamp, "
+    "route string, scene string, position int, score float, arms map<string,string>, versions map<string,string>, "
+    "shown boolean, clicked boolean, watched double, converted boolean, amount double, "
+    "objectives map<string,struct<label:boolean,rate:float>>, layout string, features binary, labelled timestamp, "
+    "day date",
+    partition="day",
+    keep_days=1,
+)
 ARCHIVED = Table(lake_format.ARCHIVED, "topic string, topic_id string, partition int, offset long", keep_days=1)
 EXCLUSIONS = Table(
     "exclusions",
     "id string, kind string, start timestamp, end timestamp, condition string, blocks boolean, note string, "
     "added timestamp",
 )
-APPENDED = (EVENTS, SERVED, QUARANTINE, EDITS, ITEMS, USERS)  # a little at a time, by the archive
+APPENDED = (EVENTS, SERVED, SERVED_FEATURES, QUARANTINE, EDITS, ITEMS, USERS)  # a little at a time, by the archive
 RECORDS = {table.name: table for table in (EVENTS, ITEMS, USERS)}
 
 
@@ -158,7 +174,7 @@ class Lake:
             _stored(table, rows)
             .observe(written, F.count("*").alias("rows"))
             .write.format("delta")
-            .options(**_NO_STATISTICS)
+            .options(**_NO_STATISTICS, **(_retention(table, table.keep_days) if table.keep_days else {}))
         )
         writer.save(self.path(table), mode="append", partitionBy=table.partition)
         return int(written.get.get("rows", 0))
@@ -206,7 +222,7 @@ class Lake:
 
     def compact(self, table: Table, partitions: list[str]) -> int:
         """Merge the small files of these partitions, and return how many there were."""
-        wanted = _retention(table, max(self._keep_days, APPENDED_KEEP_DAYS))
+        wanted = _retention(table, table.keep_days or max(self._keep_days, APPENDED_KEEP_DAYS))
         # Only where it differs from Delta's default or the last time, since this commit would fail any other write.
         if self._properties(table).get(_FILES_KEPT, "interval 7 days") != wanted[_FILES_KEPT]:
             pairs = ", ".join(f"'{name}' = '{value}'" for name, value in wanted.items())

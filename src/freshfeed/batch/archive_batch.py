@@ -10,11 +10,12 @@ from freshfeed.batch.importing import Importer, Summary, accepted, rejected
 from freshfeed.events import KINDS, Kind
 from freshfeed.frames import first_per, union_all, utc_day
 from freshfeed.ingest import messages
-from freshfeed.ingest.messages import EDITS, PAGES
+from freshfeed.ingest.messages import EDITS, FEATURES, PAGES
 from freshfeed.lake import EDITS as EDITS_TABLE
-from freshfeed.lake import SERVED, Lake
+from freshfeed.lake import SERVED, SERVED_FEATURES, Lake, Table
 
-_VALIDATED = (KINDS["items"], KINDS["users"], EDITS, KINDS["events"], PAGES)
+_PER_PAGE = {PAGES: SERVED, FEATURES: SERVED_FEATURES}
+_VALIDATED = (KINDS["items"], KINDS["users"], EDITS, KINDS["events"], *_PER_PAGE)
 _QUARANTINED = {"rejects": messages.refused, messages.UNKNOWN: messages.unknown}
 
 
@@ -27,7 +28,8 @@ def write_batch(importer: Importer, batch: DataFrame, kinds: Collection[str]) ->
     bad = [rows_of(of(name)) for name, rows_of in _QUARANTINED.items() if name in kinds]
     with ExitStack() as cached:
         for kind in (kind for kind in _VALIDATED if kind.name in kinds):
-            raw = messages.pages(of(kind.name)) if kind is PAGES else messages.records(of(kind.name), kind)
+            table = _PER_PAGE.get(kind)
+            raw = messages.pages(of(kind.name), table) if table else messages.records(of(kind.name), kind)
             cached.callback(raw.persist().unpersist)  # so that the JSON is parsed once
             rows, summary = importer.check(messages.composed(raw, kind), kind, {})
             if summary.rejected:
@@ -41,8 +43,8 @@ def write_batch(importer: Importer, batch: DataFrame, kinds: Collection[str]) ->
 def _store(importer: Importer, rows: DataFrame, kind: Kind, summary: Summary) -> None:
     if kind is EDITS:
         _store_edits(importer.lake, rows)
-    elif kind is PAGES:
-        _store_pages(importer.lake, rows, summary)
+    elif kind in _PER_PAGE:
+        _store_pages(importer.lake, _PER_PAGE[kind], rows, summary)
     else:
         importer.store(rows, kind, summary)
 
@@ -52,11 +54,11 @@ def _store_edits(lake: Lake, rows: DataFrame) -> None:
     lake.append(EDITS_TABLE, once.join(lake.read(EDITS_TABLE), "edit_id", "left_anti"))
 
 
-def _store_pages(lake: Lake, rows: DataFrame, summary: Summary) -> None:
+def _store_pages(lake: Lake, table: Table, rows: DataFrame, summary: Summary) -> None:
     assert summary.first_time
     assert summary.last_time
     identity = ["request_id", "time"]
     once = first_per(rows.select(*identity, "_page", "_order"), identity, [F.col("_order")])
-    stored = lake.read(SERVED).where(F.col("day").between(summary.first_time.date(), summary.last_time.date()))
+    stored = lake.read(table).where(F.col("day").between(summary.first_time.date(), summary.last_time.date()))
     new = once.join(stored, identity, "left_anti")
-    lake.append(SERVED, new.select(*identity, "_page.*", utc_day(F.col("time")).alias("day")))
+    lake.append(table, new.select(*identity, "_page.*", utc_day(F.col("time")).alias("day")))

@@ -6,11 +6,13 @@ from pyspark.sql import functions as F
 from freshfeed.eventlog import Topic
 from freshfeed.events import Field, Form, Kind
 from freshfeed.ingest.validation import as_text
-from freshfeed.lake import SERVED
+from freshfeed.lake import SERVED_FEATURES, Table
 
 EDITS = Kind("edits", (Field("edit_id", Form.ID), Field("time", Form.TIME)))
 PAGES = Kind("served", (Field("request_id", Form.ID), Field("time", Form.TIME)))
+FEATURES = Kind("features", PAGES.fields)
 UNKNOWN = "unknown"
+_FLOAT_BYTES = 4
 _CHANGE_KEYS = ("items", "events", "edits")
 _STRICT = {"columnNameOfCorruptRecord": "_corrupt", "allowSingleQuotes": "false"}
 
@@ -46,9 +48,11 @@ def composed(rows: DataFrame, kind: Kind) -> DataFrame:
     return rows.withColumns({name: compose(text, forms[name]) for name, text in texts.items()})
 
 
-def pages(messages: DataFrame) -> DataFrame:
-    """Served pages: the fields of `PAGES` as text, and all of them typed in `_page`."""
-    rows = _parsed(messages, SERVED.schema.replace("time timestamp", "time string").replace(", day date", ""))
+def pages(messages: DataFrame, table: Table) -> DataFrame:
+    """Served pages, or their features: the fields of `PAGES` as text, and the table's others typed in `_page`."""
+    rows = _parsed(messages, table.schema.replace("time timestamp", "time string").replace(", day date", ""))
+    if table is SERVED_FEATURES:
+        rows = rows.withColumn("_problem", F.coalesce("_problem", _matrix_problem()))
     carried = [name for name in rows.columns if name.startswith("_")]
     others = [name for name in rows.columns if name not in (*carried, *PAGES.forms)]
     return rows.select(*PAGES.forms, *carried, F.struct(*others).alias("_page"))
@@ -72,6 +76,14 @@ def unknown(messages: DataFrame) -> DataFrame:
     """Quarantine rows for the messages of `changes` that have none of its keys."""
     reason = F.lit(f"the message's key is not one of {', '.join(_CHANGE_KEYS)}")
     return messages.select("kind", _source().alias("source"), reason.alias("reason"), _line().alias("record"))
+
+
+def _matrix_problem() -> Column:
+    """Spark has decoded `values` from base64."""
+    items, size = F.size("item_ids"), F.length("values")
+    is_matrix = F.when(items == 0, size == 0).otherwise((size > 0) & (size % (items * _FLOAT_BYTES) == 0))
+    missing = [F.when(F.col(name).isNull(), f"no {name}") for name in ("layout", "item_ids", "values")]
+    return F.coalesce(*missing, F.when(~is_matrix, "values is not a row of float32 per item"))
 
 
 def _source() -> Column:

@@ -12,10 +12,11 @@ from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Topic
 from freshfeed.serve.lake_reader import LakeReader
+from freshfeed.services.backlog import Backlog, Unread
 from freshfeed.state.progress import LIVE_TOPICS, REBUILDING, read_progress
 from freshfeed.store import Store
 from freshfeed.supervision.health import WELL, Health, failing, waiting
-from freshfeed.supervision.lag import Backlog, Unread, archived
+from freshfeed.supervision.lag import archived
 from freshfeed.supervision.servers import PROBE_SECONDS, Servers
 
 
@@ -68,7 +69,7 @@ class StreamCheck:
         if not progress or progress.time <= max(started, self._batch_time):
             return failing("finishes no batch.")
         self._batch_time = progress.time
-        backlog = Backlog(self._servers.log())
+        backlog = Backlog(self._servers.log(), PROBE_SECONDS)
         if self._live.seconds(backlog.unread(progress.done, LIVE_TOPICS)):
             return failing("leaves records unread.")
         # `nightly` holds the archive up while it imports.

@@ -13,12 +13,13 @@ from freshfeed.eventlog import Topic
 from freshfeed.lake_format import PUBLISHED
 from freshfeed.serve.input_lag import input_lag
 from freshfeed.serve.lake_reader import LakeReader
+from freshfeed.services.backlog import Backlog, Unread
 from freshfeed.state.progress import LIVE_TOPICS, Progress, read_progress
 from freshfeed.supervision.checks import check_api, is_rebuilding
 from freshfeed.supervision.health import WELL, Health, cause_of, failing, waiting
-from freshfeed.supervision.lag import Backlog, Unread, archived
+from freshfeed.supervision.lag import archived
 from freshfeed.supervision.notes import Note, pid_file
-from freshfeed.supervision.servers import Servers
+from freshfeed.supervision.servers import PROBE_SECONDS, Servers
 
 Json = dict[str, Any]
 TITLES = {"up": "`up`", "redis": "Redis", "kafka": "Kafka", "api": "The API", "stream": "The stream"}
@@ -105,7 +106,7 @@ class _Status:
 
     @cached_property
     def _backlog(self) -> Backlog:
-        return Backlog(self._servers.log())
+        return Backlog(self._servers.log(), PROBE_SECONDS)
 
     def _published(self) -> Json | None:
         if not (published := self._lake.open(PUBLISHED)):
