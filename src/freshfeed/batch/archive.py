@@ -4,6 +4,7 @@ Its progress is kept in the lake, with each topic's id, and every run starts fro
 So no checkpoint can be lost, be shared by two runs, or point into a topic that was made anew.
 """
 
+import math
 import tempfile
 import threading
 import time
@@ -37,10 +38,10 @@ def catch_up(spark: SparkSession, settings: Settings, say: Say = print) -> None:
         Archive(spark, settings, say).drain()
 
 
-def trim(settings: Settings, limits: dict[Topic, Position]) -> None:
-    """Delete the records below these positions that are older than `kafka.keep_days`."""
+def trim(settings: Settings, limits: dict[Topic, Position], most_days: float = math.inf) -> None:
+    """Delete the records below these positions that are older than `kafka.keep_days`, or than `most_days`."""
     if limits:
-        cutoff = time.time() - settings.kafka.keep_days * DAY_SECONDS
+        cutoff = time.time() - min(settings.kafka.keep_days, most_days) * DAY_SECONDS
         open_log(settings).delete_before(limits, cutoff, TIMEOUT_SECONDS)
 
 

@@ -1,11 +1,14 @@
 """How far the topics are archived. The lake holds this beside the data, so the two are lost or restored together."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 
 from pyspark.sql import functions as F
 
-from freshfeed.eventlog import Position, Topic
+from freshfeed.errors import FreshfeedError
+from freshfeed.eventlog import TIMEOUT_SECONDS, Log, Position, Topic
 from freshfeed.lake import ARCHIVED, Lake
+from freshfeed.services.backlog import Backlog
 
 
 def archived(lake: Lake) -> dict[Topic, Position]:
@@ -20,6 +23,15 @@ def archived_changes(lake: Lake) -> tuple[str, int]:
     """
     position = archived(lake).get(Topic.CHANGES)
     return (position.topic_id, position.offsets[0]) if position else ("", 0)
+
+
+def archived_until(lake: Lake, log: Log, topics: Iterable[Topic]) -> float:
+    """The Unix time before which all that reached these topics is in Delta. Ask before reading the tables."""
+    done, now = archived(lake), time.time()
+    backlog = Backlog(log, TIMEOUT_SECONDS)
+    if (behind := backlog.seconds(backlog.unread(done, topics))) is None:
+        raise FreshfeedError("Kafka did not say how far the archive is behind.")
+    return now - behind
 
 
 def record_archived(lake: Lake, positions: Mapping[Topic, Position]) -> None:

@@ -16,6 +16,7 @@ from freshfeed.batch.importing import Importer
 from freshfeed.batch.night import Night, events_per_day, last_real_day
 from freshfeed.batch.profile_sums import update_profile_sums
 from freshfeed.batch.publish import publish
+from freshfeed.batch.sample_upkeep import tidy_samples
 from freshfeed.batch.turns import turn
 from freshfeed.batch.versions import HeldError, Stamp, unheld
 from freshfeed.config import Settings
@@ -45,6 +46,7 @@ def import_inputs(spark: SparkSession, settings: Settings, day: date | None = No
             summary = importer.input(name, first, day, say)
         say(f"{name}: {summary.rows:,} rows read, {summary.stored:,} stored, {summary.rejected:,} in quarantine")
     compact(importer.lake, say, lambda: turn(settings))
+    tidy_samples(importer.lake, settings, say)
 
 
 def build_feedback(night: Night) -> str:

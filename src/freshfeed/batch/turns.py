@@ -13,9 +13,12 @@ from freshfeed.services.kafka_server import open_log
 
 def turn(settings: Settings) -> AbstractContextManager[object]:
     """For the archive, imports and compaction. A shared Kafka holds it, since they may be on several machines."""
-    if settings.kafka.servers:
-        return open_log(settings).turn("archive", TIMEOUT_SECONDS)
-    return _in_home(settings, "archive")
+    return _turn(settings, "archive")
+
+
+def labelling_turn(settings: Settings) -> AbstractContextManager[object]:
+    """For whatever writes the samples."""
+    return _turn(settings, "samples")
 
 
 @contextmanager
@@ -28,6 +31,10 @@ def publishing_turn(settings: Settings, say: Callable[[str], None]) -> Iterator[
             except FreshfeedError as error:
                 say(f"Going on without the lock that other machines share. {error}")
         yield
+
+
+def _turn(settings: Settings, task: str) -> AbstractContextManager[object]:
+    return open_log(settings).turn(task, TIMEOUT_SECONDS) if settings.kafka.servers else _in_home(settings, task)
 
 
 @contextmanager

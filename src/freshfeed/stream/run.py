@@ -10,11 +10,12 @@ from pyspark.sql import SparkSession
 
 from freshfeed.batch.archive import Archive
 from freshfeed.batch.bridge import follow_input
+from freshfeed.batch.labelling import Labeller
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.stream.live import LiveQuery
 
-QUERIES = ("live", "archive", "inputs")
+QUERIES = ("live", "archive", "inputs", "samples")
 STOP_SECONDS = 3
 Query = Callable[[threading.Event], None]
 
@@ -34,6 +35,8 @@ def run_stream(
         chosen["archive"] = Archive(spark, settings, say).follow
     if "inputs" in queries:
         chosen |= {f"input-{name}": partial(follow_input, spark, settings, name, say) for name in settings.topic_inputs}
+    if "samples" in queries:
+        chosen["samples"] = Labeller(spark, settings, say).follow
     if not chosen:
         raise FreshfeedError("No input names a topic, so there is nothing to read.")
     stop = stopping or _set_by_signal()
