@@ -56,5 +56,7 @@ def pruned(lake: Lake, standing: Standing, pinned: Collection[object], forget: C
 def crowned(standing: Standing, version: int | None) -> Standing:
     """By hand or by a rollback. Online learning goes on from the model's own weights, with the samples still to come."""
     if version not in (None, *standing.versions):
-        raise FreshfeedError(f"There is no model {version}. There are: {', '.join(map(str, standing.versions)) or 'none'}.")
+        raise FreshfeedError(
+            f"There is no model {version}. There are: {', '.join(map(str, standing.versions)) or 'none'}."
+        )
     return standing.promoting(Promotion(version=version, at=time.time()), labelled=time.time())

@@ -1,10 +1,10 @@
 """Going back to an earlier version or model, and holding it."""
 
 import time
-from freshfeed.batch.champion import crowned, record_standing, standing_of
-from freshfeed.models.standing import Standing
+
 from pyspark.sql import SparkSession
 
+from freshfeed.batch.champion import crowned, record_standing, standing_of
 from freshfeed.batch.restore import caught_up, pinned_tables, refill
 from freshfeed.batch.serving_tables import write_blocks, write_pool
 from freshfeed.batch.turns import publishing_turn
@@ -13,6 +13,7 @@ from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
 from freshfeed.lake import BLOCKS, ITEM_STATS, PUBLISHED, Lake
 from freshfeed.lake_format import versions_of
+from freshfeed.models.standing import Standing
 from freshfeed.services.redis_server import open_store, save
 
 PREVIOUS = "previous"

@@ -17,7 +17,7 @@ from freshfeed.batch.versions import unheld
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed.plans import Plans
-from freshfeed.lake import SAMPLES, SERVED_FEATURES, Lake
+from freshfeed.lake import SAMPLES, Lake
 from freshfeed.models.files import model_file
 from freshfeed.models.ranker import Origin, Ranker
 from freshfeed.models.samples import Samples
@@ -138,7 +138,9 @@ def _served(lake: Lake, settings: Settings, plans: Plans, say: Say) -> _Material
     if count > config.max_samples:
         [cut] = rows.approxQuantile("closed", [1 - config.max_samples / count], 0.1 * config.max_samples / count)
         latest = rows.where(F.col("closed") >= cut)
-    samples = samples_of(latest.toArrow().sort_by([("closed", "ascending"), ("group", "ascending")]), plans.features.columns, objectives)
+    samples = samples_of(
+        latest.toArrow().sort_by([("closed", "ascending"), ("group", "ascending")]), plans.features.columns, objectives
+    )
     split(samples, settings)
     context = spark.sparkContext
     if (workers := config.workers or (1 if context.master.startswith("local") else context.defaultParallelism)) == 1:
@@ -159,7 +161,9 @@ def _enter(
     files |= {"model.npz": file, "card.json": card.model_dump_json(indent=2).encode()}
     params = settings.training.model_dump() | {"origin": card.origin, "objectives": ",".join(outcome.boosters)}
     registry.state()  # which creates the registered model
-    version = registry.register(files, params, outcome.metrics, {"won": str(outcome.has_won).lower(), "gate": outcome.reason})
+    version = registry.register(
+        files, params, outcome.metrics, {"won": str(outcome.has_won).lower(), "gate": outcome.reason}
+    )
     store_model(lake, version, file)
     with publishing_turn(settings, say):
         standing = _unheld(lake)  # a rollback may have come meanwhile

@@ -24,7 +24,11 @@ def train(
         return
     metrics, names = report["metrics"], ("auc", "log_loss", "mean_prediction", "rate")
     rows = [
-        [goal, scorer, *(f"{metrics[key]:.4f}" if (key := f"{goal}.{scorer}.{name}") in metrics else "" for name in names)]
+        [
+            goal,
+            scorer,
+            *(f"{metrics[key]:.4f}" if (key := f"{goal}.{scorer}.{name}") in metrics else "" for name in names),
+        ]
         for goal in report["objectives"]
         for scorer in ("linear", "trees")
     ]

@@ -42,4 +42,6 @@ class Standing(BaseModel, frozen=True):
     def previous(self) -> int | None:
         """The champion that the present one first replaced."""
         first = max((at for at, each in enumerate(self.history) if each.version == self.version), default=0)
-        return next((each.version for each in self.history[first + 1 :] if each.version in (None, *self.versions)), None)
+        return next(
+            (each.version for each in self.history[first + 1 :] if each.version in (None, *self.versions)), None
+        )

@@ -12,7 +12,6 @@ from fastapi import HTTPException
 
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Topic
-from freshfeed.models.forest import Floats
 from freshfeed.events import id_hash
 from freshfeed.feed import funnel, related
 from freshfeed.feed.funnel import Json, Page, Trace
@@ -23,6 +22,7 @@ from freshfeed.incremental.tables import LISTS
 from freshfeed.live.entries import served_entries
 from freshfeed.live.hot_lists import Lists
 from freshfeed.live.person import Person
+from freshfeed.models.forest import Floats
 from freshfeed.serve import cursor as cursors
 from freshfeed.serve import metrics
 from freshfeed.serve.bodies import FeedBody, RankBody, SimilarQuery
@@ -190,12 +190,16 @@ class Answers:
                 nightly.supply(values[:first_live])
                 live.supply(values[first_live:])
 
-    def _log(self, answer: Json, request_id: str, route: str, query: Query, view: View, features: Floats | None = None) -> None:
+    def _log(
+        self, answer: Json, request_id: str, route: str, query: Query, view: View, features: Floats | None = None
+    ) -> None:
         """The records are made after the answer has been written."""
 
         def send() -> None:
             self._producers.log_page(Topic.SERVED, record_of(answer, route, query))
-            if features is not None and (record := features_record(answer, features, query, view.world.settings.samples)):
+            if features is not None and (
+                record := features_record(answer, features, query, view.world.settings.samples)
+            ):
                 self._producers.log_page(Topic.FEATURES, record)
 
         answer["request_id"] = request_id

@@ -12,9 +12,19 @@ from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.lake_format import ARCHIVED, CHAMPION, MODELS, FORMAT_KEY, ITEMS, POOL, PUBLISHED, STAMP_KEY, check_format
-from freshfeed.models.standing import Standing
+from freshfeed.lake_format import (
+    ARCHIVED,
+    CHAMPION,
+    FORMAT_KEY,
+    ITEMS,
+    MODELS,
+    POOL,
+    PUBLISHED,
+    STAMP_KEY,
+    check_format,
+)
 from freshfeed.live.pool import POOL_SCHEMA
+from freshfeed.models.standing import Standing
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +91,9 @@ class ModelKeeper:
             for name, array in {**model.ranker.arrays, "online": model.weights}.items():
                 np.save(draft.folder / files[name], array, allow_pickle=False)
             versions = {"model": str(model.version)} | ({"online": model.snapshot} if model.snapshot else {})
-            described.append({"key": key, "card": model.ranker.card.model_dump(mode="json"), "files": files, "versions": versions})
+            described.append(
+                {"key": key, "card": model.ranker.card.model_dump(mode="json"), "files": files, "versions": versions}
+            )
         draft.share(models=described)
 
 

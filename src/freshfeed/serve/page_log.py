@@ -1,15 +1,15 @@
 """What is kept of an answer once it has been written: its records for Kafka, and its metrics."""
 
 from base64 import b64encode
-from freshfeed.config.learning import Samples
-from freshfeed.live.labels import text_key
-from freshfeed.models.forest import Floats
 from datetime import UTC, datetime
 
 import orjson
 
+from freshfeed.config.learning import Samples
 from freshfeed.feed.funnel import Json, Trace
 from freshfeed.feed.query import Query
+from freshfeed.live.labels import text_key
+from freshfeed.models.forest import Floats
 from freshfeed.serve import metrics
 
 

@@ -5,13 +5,10 @@ import os
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
-from freshfeed.models.columns import Column
-from freshfeed.models.ranker import Card, Ranker
-from freshfeed.models.serving import Model
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +21,9 @@ from freshfeed.feed.rules import Edit, Rulebook
 from freshfeed.incremental import signals
 from freshfeed.live import catalogue, hot_lists
 from freshfeed.live.hashing import SLOT, Records
+from freshfeed.models.columns import Column
+from freshfeed.models.ranker import Card, Ranker
+from freshfeed.models.serving import Model
 
 
 class Part(IntEnum):

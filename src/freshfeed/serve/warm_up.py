@@ -1,19 +1,15 @@
 """Runs every kernel once on a toy world, with the types that real requests have, so that none compiles in a request."""
 
 from dataclasses import replace
+
 import numpy as np
-from freshfeed.config.learning import Feature
-from freshfeed.feed.plans import Plan
-from freshfeed.models.forest import NODE
-from freshfeed.models.ftrl import Rates
-from freshfeed.models.ranker import EDGES, Card, Goal, Ranker, numbers_of
-from freshfeed.models.serving import CHAMPION, Model
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
+from freshfeed.config.learning import Feature
 from freshfeed.events import id_hash
 from freshfeed.feed import funnel, related
-from freshfeed.feed.plans import HOME, Plans
+from freshfeed.feed.plans import HOME, Plan, Plans
 from freshfeed.feed.query import Query, World
 from freshfeed.feed.rules import Rule, Rulebook
 from freshfeed.incremental.counters import COUNTER, OVERALL
@@ -27,6 +23,10 @@ from freshfeed.live.hashing import read_only
 from freshfeed.live.hot_lists import HotLists, Lists, write_hot_lists
 from freshfeed.live.person import Person
 from freshfeed.live.pool import Pool
+from freshfeed.models.forest import NODE
+from freshfeed.models.ftrl import Rates
+from freshfeed.models.ranker import EDGES, Card, Goal, Ranker, numbers_of
+from freshfeed.models.serving import CHAMPION, Model
 
 _NOW = 1e9
 
@@ -45,7 +45,9 @@ def warm_up() -> None:
     plan = Plans(settings.model_copy(update={"feed": feed})).plan(HOME, None)
     world = replace(_toy_world(settings), models={CHAMPION: _toy_model(plan)})
     narrowing = {"a": Condition(any_of="b")}
-    query = Query(Person(("reader",), folded), plan, _NOW, 5, tail=np.ones(1, np.int64), filter=narrowing, context={"b": "c"})
+    query = Query(
+        Person(("reader",), folded), plan, _NOW, 5, tail=np.ones(1, np.int64), filter=narrowing, context={"b": "c"}
+    )
     scope, needs = funnel.prepare(query, world)
     scope.lists.supply([None] * len(scope.lists.missing))
     funnel.page(scope, funnel.still_admitted(scope, funnel.rank(scope, needs, funnel.Trace())))
@@ -56,7 +58,15 @@ def warm_up() -> None:
 
 def _toy_model(plan: Plan) -> Model:
     columns, goal = plan.features.columns, Goal.valuing("click", None, np.zeros(0))
-    card = Card(features=columns, goals=[goal], origin="served", trained_until=0, formula=plan.feed.formula, bits=10, rates=Rates(1, 1, 0, 0))
+    card = Card(
+        features=columns,
+        goals=[goal],
+        origin="served",
+        trained_until=0,
+        formula=plan.feed.formula,
+        bits=10,
+        rates=Rates(1, 1, 0, 0),
+    )
     edges = np.zeros((len(numbers_of(columns)), EDGES), np.float32)
     ranker = Ranker(card, {"nodes": np.zeros((1, 2), NODE), "leaves": np.zeros((1, 2), np.float32), "edges": edges})
     return Model.of(ranker, read_only({"": np.zeros((1, ranker.size), np.float32)})[""], columns)

@@ -89,7 +89,9 @@ class OnlineLearning:
         rows = new.where(F.col("labelled") <= F.timestamp_micros(F.lit(int(sizes[last, 0]))))
         if sizes[0, 1] > config.max_samples:  # one slice is too large by itself
             rows = rows.where(F.pmod(F.xxhash64("request_id"), F.lit(int(sizes[0, 1]))) < config.max_samples)
-        table = rows.select(commit, "item_id", "layout", "features", *fact_columns(self._objectives, "request_id")).toArrow()
+        table = rows.select(
+            commit, "item_id", "layout", "features", *fact_columns(self._objectives, "request_id")
+        ).toArrow()
         table = table.sort_by([(name, "ascending") for name in ("commit", "closed", "group", "item_id")])
         samples, commits = samples_of(table, self._columns, self._objectives), table["commit"].to_numpy()
         for each in sizes[: last + 1, 0].tolist():

@@ -28,5 +28,7 @@ def boost_on_spark(rows: DataFrame, workers: int, held: Samples, task: Task) -> 
     earlier = rows.where(F.col("closed") <= float(held.facts["closed"].max()))
     parameters = {name: value for name, value in task.parameters.items() if name != "objective"}  # which it sets
     classifier = SparkXGBClassifier(num_workers=workers, weight_col="weight", n_estimators=task.trees, **parameters)
-    booster: xgboost.Booster = classifier.fit(earlier.mapInArrow(decode, "features array<float>, label int, weight float")).get_booster()
+    booster: xgboost.Booster = classifier.fit(
+        earlier.mapInArrow(decode, "features array<float>, label int, weight float")
+    ).get_booster()
     return booster

@@ -9,8 +9,8 @@ from freshfeed.config import Settings
 from freshfeed.config.feed import Feed, Scorer
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed.model import combined
-from freshfeed.feed.ranking import formula_margins
 from freshfeed.feed.profile import Weights
+from freshfeed.feed.ranking import formula_margins
 from freshfeed.models.forest import Floats
 from freshfeed.models.metrics import auc, summary
 from freshfeed.models.online import Learner

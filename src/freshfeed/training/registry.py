@@ -57,7 +57,11 @@ class Registry:
         return max((int(each.version) for each in model.latest_versions or ()), default=0), alias and int(alias)
 
     def register(
-        self, files: Mapping[str, bytes], params: Mapping[str, object], metrics: Mapping[str, float], tags: dict[str, str]
+        self,
+        files: Mapping[str, bytes],
+        params: Mapping[str, object],
+        metrics: Mapping[str, float],
+        tags: dict[str, str],
     ) -> int:
         client, now = self._client, int(time.time() * 1000)
         with self._calling(), tempfile.TemporaryDirectory() as folder:
@@ -73,7 +77,9 @@ class Registry:
                 (Path(folder) / name).write_bytes(content)
             client.log_artifacts(run.run_id, folder, _FOLDER)
             client.set_terminated(run.run_id)
-            return int(client.create_model_version(self._name, f"{run.artifact_uri}/{_FOLDER}", run.run_id, tags).version)
+            return int(
+                client.create_model_version(self._name, f"{run.artifact_uri}/{_FOLDER}", run.run_id, tags).version
+            )
 
     def set_champion(self, version: int | None) -> None:
         with self._calling():
