@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 from pyspark.errors import StreamingQueryException
@@ -16,7 +17,7 @@ from pyspark.sql import functions as F
 from freshfeed.batch.archive import catch_up
 from freshfeed.batch.archived import archived_until
 from freshfeed.batch.exclusions import read_excluded, read_exclusions
-from freshfeed.batch.sample_slice import Slice, between, new_samples
+from freshfeed.batch.sample_slice import Slice, between
 from freshfeed.batch.sample_upkeep import tidy_samples
 from freshfeed.batch.turns import labelling_turn
 from freshfeed.config import Settings
@@ -146,14 +147,15 @@ class Labeller:
         if (since := max(since, first_closing)) > horizon:
             count, due = 0, since
         else:
-            count = self._append(Slice(minutes, since, horizon))
+            count = self._append(minutes, since, horizon)
             due = horizon + timedelta(minutes=max(minutes - _SHORT_MINUTES, 0) / _SLICES_PER_WINDOW)
         self._done[minutes], self._due[minutes] = max(self._done.get(minutes, horizon), horizon), due
         return count
 
-    def _append(self, wanted: Slice) -> int:
+    def _append(self, minutes: float, since: datetime, until: datetime) -> int:
         settings = self._settings.with_min_rating(self._lake.stamp(PUBLISHED).get("min_rating"))
-        with new_samples(self._lake, settings, wanted, self._reporting) as samples:
+        with ExitStack() as cached:
+            samples = Slice(self._lake, settings, minutes, since, until, cached).new_samples(self._reporting)
             if samples is None:
                 return 0
             commit = max(datetime.now(UTC), self._last_commit + _TICK)  # another machine's clock may be ahead

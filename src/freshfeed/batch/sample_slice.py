@@ -1,8 +1,7 @@
 """One slice of samples: the windows of one length that closed between two times, from as little input as will do."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack
 from datetime import datetime, timedelta
 
 from pyspark.sql import Column, DataFrame
@@ -23,77 +22,87 @@ def between(column: str, first: datetime, last: datetime | None = None) -> Colum
     return since & (F.col("day") <= last.date()) & (F.col(column) <= last) if last else since
 
 
-@dataclass(frozen=True)
 class Slice:
-    """The windows of this length that closed from `since` to `until`, both included."""
+    """The windows of this length that closed from `since` to `until`, both included. What it caches joins `cached`."""
 
-    minutes: float
-    since: datetime
-    until: datetime
-
-    @property
-    def starts(self) -> tuple[datetime, datetime]:
-        length = timedelta(minutes=self.minutes)
-        return self.since - length, self.until - length
-
-
-@contextmanager
-def new_samples(
-    lake: Lake, settings: Settings, wanted: Slice, reporting: Mapping[str, float]
-) -> Iterator[DataFrame | None]:
-    """The slice's samples that the table lacks, with their features. None if no logged page can have any."""
-    late = timedelta(minutes=settings.samples.late_minutes)
-    first_page, last_page = wanted.starts[0] - late, wanted.starts[1]
-    pages = lake.read(SERVED).where(between("time", first_page, wanted.until))
-    events = read_log(lake).where(between("time", first_page - late, wanted.until))
-    logged = lake.read(SERVED_FEATURES).where(between("time", first_page, last_page))
-
-    # A window starts at its page or at one of its events, and few of the pages in range have either in the slice.
-    starting = F.col("time").between(*wanted.starts)
-    opening = pages.where((starting | _may_own(events.where(starting))) & _in(logged, "request_id"))
-    with ExitStack() as cached:
-
-        def kept(rows: DataFrame) -> DataFrame:
-            cached.callback(rows.persist().unpersist)
-            return rows
-
-        chosen = kept(opening.select("request_id", "user_id", scene_key(F.col("scene")).alias("scene")))
-        sizes = dict(tuple(row) for row in chosen.groupBy("scene").count().collect())
-        if not sizes:
-            yield None
-            return
-        chosen = F.broadcast(chosen) if sum(sizes.values()) <= MOST_BROADCAST else chosen
-        joined = chosen
-        if unknown := [scene for scene in sizes if scene not in reporting]:  # any page may hold its first impression
-            shown = pages.where(scene_key(F.col("scene")).isin(unknown))
-            shown = shown.where(_may_own(events.where(F.col("type") == "impression")))
-            joined = kept(chosen.unionByName(shown.select(chosen.columns)))
-            joined.count()  # Spark then knows whether it is small
-
-        is_unnamed = F.col("request_id").isNull()
-        events = kept(events.where(_in(joined, "request_id") | (is_unnamed & _in(joined, "user_id"))))
-        events.count()
-        # An event that names no request may belong to any page of its user, even one that gives no sample.
-        pages = pages.where(_in(joined, "request_id") | _in(events.where(is_unnamed), "user_id"))
-        objectives = {
-            name: each for name, each in settings.trained_objectives.items() if each.window_minutes == wanted.minutes
+    def __init__(
+        self, lake: Lake, settings: Settings, minutes: float, since: datetime, until: datetime, cached: ExitStack
+    ) -> None:
+        self._lake, self._settings, self._cached = lake, settings, cached
+        self._objectives = {
+            name: each for name, each in settings.trained_objectives.items() if each.window_minutes == minutes
         }
-        samples = labelled(_per_item(pages), events, lake.read(ITEMS), settings, objectives, reporting)
-        is_learnt_from = F.col("slot").isNull() & (F.col("position") <= settings.samples.max_position)
-        samples = samples.where(is_learnt_from & F.col("closed").between(wanted.since, wanted.until))
+        length, late = timedelta(minutes=minutes), timedelta(minutes=settings.samples.late_minutes)
+        first_page = since - length - late
+        self._closes = F.col("closed").between(since, until)
+        self._starts = F.col("time").between(since - length, until - length)
+        self._pages = lake.read(SERVED).where(between("time", first_page, until))
+        self._logged = lake.read(SERVED_FEATURES).where(between("time", first_page, until - length))
+        self._events = read_log(lake).where(between("time", first_page - late, until) & F.col("item_id").isNotNull())
         # A late event, or an exclusion, may have moved a window since it was labelled.
-        stored = lake.read(SAMPLES).where(between("closed", wanted.since - late) & _in(chosen, "request_id"))
-        new = _with_features(samples.join(stored, KEY, "left_anti"), logged.where(_in(chosen, "request_id")))
-        yield new.withColumn("day", utc_day(F.col("closed")))
+        self._stored = lake.read(SAMPLES).where(between("closed", since - late))
+        self._all_named = _unnamed(self._events).isEmpty()
+
+    def new_samples(self, reporting: Mapping[str, float]) -> DataFrame | None:
+        """Those that the table lacks, with their features. None if no logged page can have any."""
+        # A window starts at its page or at one of its events, and few of the pages in range have either in the slice.
+        may_start = self._starts | self._may_own(self._events.where(self._starts))
+        pages = self._kept(self._pages.where(may_start & _in(self._logged, "request_id")))
+        if not (sizes := dict(map(tuple, pages.groupBy(scene_key(F.col("scene"))).count().collect()))):
+            return None
+        ids = pages.select("request_id", "user_id")
+        ids = F.broadcast(ids) if sum(sizes.values()) <= MOST_BROADCAST else ids
+        if unknown := [scene for scene in sizes if scene not in reporting]:
+            pages = self._with_shown_pages(pages, unknown)
+        pages, events = self._with_events(pages, pages if unknown else ids)
+        samples = labelled(
+            _per_item(pages),
+            events,
+            self._lake.read(ITEMS),
+            self._settings,
+            self._objectives,
+            reporting,
+            all_named=self._all_named,
+            all_reporting=not unknown,
+        )
+        is_learnt_from = F.col("slot").isNull() & (F.col("position") <= self._settings.samples.max_position)
+        is_chosen = _in(ids, "request_id")
+        new = samples.where(self._closes & is_learnt_from).join(self._stored.where(is_chosen), KEY, "left_anti")
+        return _with_features(new, self._logged.where(is_chosen)).withColumn("day", utc_day(F.col("closed")))
+
+    def _with_shown_pages(self, pages: DataFrame, scenes: list[str]) -> DataFrame:
+        """Any page may hold a scene's first impression."""
+        is_shown = self._may_own(self._events.where(F.col("type") == "impression"))
+        shown = self._pages.where(scene_key(F.col("scene")).isin(scenes) & is_shown)
+        pages = self._kept(pages.unionByName(shown.join(pages, "request_id", "left_anti")))
+        pages.count()  # Spark then knows whether they are few
+        return pages
+
+    def _with_events(self, pages: DataFrame, ids: DataFrame) -> tuple[DataFrame, DataFrame]:
+        """An event that names no request may belong to any page of its user, so those pages are added."""
+        is_chosen = _in(ids, "request_id")
+        if self._all_named:
+            return pages, self._kept(self._events.where(is_chosen))
+        events = self._kept(self._events.where(is_chosen | (F.col("request_id").isNull() & _in(ids, "user_id"))))
+        events.count()
+        return self._kept(self._pages.where(is_chosen | _in(_unnamed(events), "user_id"))), events
+
+    def _may_own(self, events: DataFrame) -> Column:
+        """Whether any of these events may belong to a page."""
+        is_named = _in(events, "request_id")
+        return is_named if self._all_named else is_named | _in(_unnamed(events), "user_id")
+
+    def _kept(self, rows: DataFrame) -> DataFrame:
+        self._cached.callback(rows.persist().unpersist)
+        return rows
+
+
+def _unnamed(events: DataFrame) -> DataFrame:
+    return events.where(F.col("request_id").isNull())
 
 
 def _in(rows: DataFrame, column: str) -> Column:
     return F.col(column).isin(rows.select(column))
-
-
-def _may_own(events: DataFrame) -> Column:
-    """Whether any of these events may belong to a page."""
-    return _in(events, "request_id") | _in(events.where(F.col("request_id").isNull()), "user_id")
 
 
 def _per_item(pages: DataFrame) -> DataFrame:

@@ -29,28 +29,33 @@ def labelled(
     settings: Settings,
     objectives: Mapping[str, Objective],
     reporting: Mapping[str, float] | None = None,
+    *,
+    all_named: bool = False,
+    all_reporting: bool = False,
 ) -> DataFrame:
     """One row per served item and window length that is a sample of some objective.
 
     `pages` has a row per served item: request_id, item_id, user_id, time, scene, and any others, which are carried.
     `reporting` has the Unix time of each scene's first impression before this input.
+    The flags save work, if every event names its request, or if `reporting` has every scene.
     """
     carried = [name for name in pages.columns if name not in (*_SERVED, "time")]
     served = pages.select(*_SERVED, F.col("time").alias("served"), F.struct(*carried).alias("page"))
     also = ("request_id", "value", "watch_seconds", "duration_seconds")
-    named = _with_requests(weighed(events, items, settings.feedback, also), pages)
+    rows = weighed(events, items, settings.feedback, also)
+    rows = rows.select(*_SERVED, "user_id", "time", F.struct(*_EVENT).alias("event"))
+    named = (rows if all_named else _with_requests(rows, pages)).select(*_SERVED, "event")
     late = F.lit(settings.samples.late_minutes)
     # A client's clock may be behind, but not without limit.
     event = F.when(F.col("event.time") >= _after(F.col("served"), -late), F.col("event"))
     met = served.join(named, _SERVED, "left").withColumn("event", event)
     lengths = sorted({each.window_minutes for each in objectives.values()})
-    windows = _in_windows(_with_first_impressions(met, reporting or {}), lengths, late)
+    met = _with_known_impressions(met, reporting or {})
+    windows = _in_windows(met if all_reporting else _with_own_impressions(met), lengths, late)
 
     kind = F.col("type")
     is_conversion = kind.isin(settings.stream.counters.conversions)
-    samples = windows.groupBy(*KEY).agg(
-        F.min("start").alias("time"),
-        F.min("closed").alias("closed"),
+    samples = windows.groupBy(*KEY, "start", "closed").agg(
         F.first("page").alias("page"),
         _any(kind == "impression").alias("shown"),
         _any(kind == "click").alias("clicked"),
@@ -59,7 +64,7 @@ def labelled(
         F.coalesce(F.sum(F.when(is_conversion, F.col("value"))), F.lit(0.0)).alias("amount"),
         _kept(objectives, settings.feedback).alias("objectives"),
     )
-    return samples.where(F.size("objectives") > 0).select("*", "page.*").drop("page")
+    return samples.where(F.size("objectives") > 0).select("*", "page.*").drop("page").withColumnRenamed("start", "time")
 
 
 def scene_key(scene: Column) -> Column:
@@ -67,26 +72,26 @@ def scene_key(scene: Column) -> Column:
     return F.coalesce(scene, F.lit(""))
 
 
-def _with_requests(events: DataFrame, pages: DataFrame) -> DataFrame:
-    """Each `event`. One that names no request gets the latest that had served its item to its user."""
-    rows = events.select(*_SERVED, "user_id", "time", F.struct(*_EVENT).alias("event"))
+def _with_requests(rows: DataFrame, pages: DataFrame) -> DataFrame:
+    """An `event` that names no request gets the latest that had served its item to its user."""
     has_request = F.col("request_id").isNotNull()
     timeline = union_all([pages.select(*_SERVED, "user_id", "time"), rows.where(~has_request)])
     so_far = Window.partitionBy("user_id", "item_id").orderBy("time", F.col("request_id").asc_nulls_last())
     latest = F.last("request_id", ignorenulls=True).over(so_far.rowsBetween(Window.unboundedPreceding, 0))
     found = timeline.where(F.col("user_id").isNotNull()).withColumn("request_id", latest)
-    named = rows.unionByName(found.where(F.col("event").isNotNull())).where(has_request)
-    return named.select(*_SERVED, "event")
+    return rows.unionByName(found.where(F.col("event").isNotNull())).where(has_request)
 
 
-def _with_first_impressions(met: DataFrame, reporting: Mapping[str, float]) -> DataFrame:
+def _with_known_impressions(met: DataFrame, reporting: Mapping[str, float]) -> DataFrame:
     """Adds `reports_from`: the time of the first impression in the row's scene, if it has had one."""
-    rows = met.withColumn("scene", scene_key(F.col("page.scene")))
-    impressions = rows.where(F.col("event.type") == "impression")
-    firsts = impressions.groupBy("scene").agg(F.min("event.time").alias("reports_from"))
     known = F.create_map(*[F.lit(part) for scene, time in reporting.items() for part in (scene, float(time))])
-    earlier = F.timestamp_seconds(known.cast("map<string,double>")[F.col("scene")])
-    return rows.join(F.broadcast(firsts), "scene", "left").withColumn("reports_from", F.least("reports_from", earlier))
+    rows = met.withColumn("scene", scene_key(F.col("page.scene")))
+    return rows.withColumn("reports_from", F.timestamp_seconds(known.cast("map<string,double>")[F.col("scene")]))
+
+
+def _with_own_impressions(met: DataFrame) -> DataFrame:
+    firsts = met.where(F.col("event.type") == "impression").groupBy("scene").agg(F.min("event.time").alias("own"))
+    return met.join(F.broadcast(firsts), "scene", "left").withColumn("reports_from", F.least("reports_from", "own"))
 
 
 def _in_windows(met: DataFrame, lengths: list[float], late: Column) -> DataFrame:
