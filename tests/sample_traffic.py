@@ -9,7 +9,7 @@ import xxhash
 
 HOUR = 3600
 DURATIONS = {f"i{number}": 16.0 * number for number in range(1, 6)}  # the other items have none
-OBJECTIVES = {"click": {"negatives": 0.6}, "conversion": {"window_minutes": 240}, "rated": {"events": ["rating"]}}
+OBJECTIVES = {"click": {"negatives": 0.6}, "conversion": {"window_minutes": 120}, "rated": {"events": ["rating"]}}
 CONFIG = {"objectives": OBJECTIVES, "feedback": {"min_rating": 4}}
 COLUMNS = 3
 
@@ -30,7 +30,7 @@ def traffic(start, seed, count=300):
                 ["click", "watch", "watch", "purchase", "rating", "dislike", "like"], k=rng.randrange(4)
             )
             for kind in kinds:
-                delay = 0 if kind == "impression" else rng.choice([-3, 0, 10, 900, 1800, 1801, 3 * HOUR, 5 * HOUR])
+                delay = 0 if kind == "impression" else rng.choice([-3, 0, 10, 900, 1800, 1801, 2 * HOUR, 3 * HOUR])
                 is_named = rng.random() < 0.7 or (kind == "impression" and (shown != time or not user))
                 events.append(
                     {

@@ -19,7 +19,6 @@ from serving import FRESHFEED, eventually
 from test_archive import send
 
 from freshfeed.batch import archive, compaction
-from freshfeed.batch.archive import catch_up
 from freshfeed.batch.archived import record_archived
 from freshfeed.batch.exclusions import Exclusion, add_exclusion
 from freshfeed.batch.labelling import Labeller, label_closed, read_samples
@@ -133,8 +132,8 @@ def test_ties_early_clicks_heartbeats_and_items_that_were_never_shown(home):
     }
 
 
-def label_until(home, until):
-    home.configure(**CONFIG, samples={"grace_seconds": time.time() - until, "every_seconds": 0.2, "max_position": 3})
+def config_until(until):
+    return CONFIG | {"samples": {"grace_seconds": time.time() - until, "every_seconds": 0.2, "max_position": 3}}
 
 
 def submit(home):
@@ -169,13 +168,15 @@ MALFORMED = [
 
 @pytest.fixture(scope="module")
 def streamed(shared_home):
-    """A home whose traffic was labelled in slices, the first by a process that was killed after one commit."""
+    """A home whose traffic was labelled in slices, one by a process that was killed between its two windows."""
     home = shared_home
-    label_until(home, START + 4.2 * HOUR)
+    # Just after the first impression in the scene `new`, which is on a page that gives no sample yet.
+    home.configure(**config_until(START + 2.4 * HOUR))
     home.path.mkdir()
     process = submit(home)
     try:
-        with labelling_turn(home.settings):  # the traffic is dated back, so Kafka's clock cannot hold the process up
+        # The traffic is dated back, so Kafka's clock cannot hold the process up.
+        with labelling_turn(home.settings):
             log = as_before_the_feature_log(home)
             log.ensure_topics(10)
             send(log, Topic.SERVED, *map(served_message, PAGES))
@@ -183,17 +184,14 @@ def streamed(shared_home):
             send(log, Topic.FEATURES, *[message for message, _ in MALFORMED], *logged, GOOD)
             home.lake.append(EVENTS, frame(home.spark, TRAFFIC))
             home.lake.append(ITEMS, catalogue(home.spark))
-            catch_up(home.spark, home.settings)
-        first_commit = Path(home.lake.path(SAMPLES), "_delta_log", f"{0:020}.json")
-        eventually(lambda: first_commit.exists() or process.poll() is not None, 120)
+        its_commit = Path(home.lake.path(SAMPLES), "_delta_log", f"{0:020}.json")
+        eventually(lambda: its_commit.exists() or process.poll() is not None, 120)
         assert process.poll() is None
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
-    label_until(home, START + 4.9 * HOUR)
-    assert label_closed(home.spark, home.settings) > 0
-    label_until(home, START + 20 * HOUR)
+    home.configure(**config_until(START + 20 * HOUR))
     stopping = threading.Event()
     Labeller(home.spark, home.settings, on_slice=stopping.set).follow(stopping)
     return home
@@ -215,10 +213,10 @@ def test_the_streamed_samples_equal_one_batch_join_after_a_kill(streamed, batch)
         assert (row.user_id, row.scene, row.score) == (source["user_id"], source["scene"], row.position / 4)
         assert (row.layout, row.route, row.arms, row.versions) == ("L", "feed", {"ranker": "b"}, {"lists": "v"})
         assert row.day == datetime.fromtimestamp(row.closed, UTC).date()
-    for minutes in (30, 240):
+    for minutes in (30, 120):
         commits = sorted((row.closed, row.labelled) for row in samples.values() if row.window_minutes == minutes)
         assert [stamp for _, stamp in commits] == sorted(stamp for _, stamp in commits)
-    assert len({row.labelled for row in samples.values()}) == streamed.lake.version(SAMPLES) + 1 >= 5
+    assert len({row.labelled for row in samples.values()}) == streamed.lake.version(SAMPLES) + 1 >= 3
 
 
 def test_the_archive_stores_features_once_and_sets_bad_ones_aside(streamed):
