@@ -62,6 +62,7 @@ class Home:
         self.configure()
 
     def configure(self, **values):
+        values = {"training": {"nightly": False, "every_minutes": None}} | values  # it takes longer than the rest
         self.config.write_text(yaml.safe_dump(values, sort_keys=False))
         self.settings = load_settings(self.config, self.path)
         self.lake = Lake(self.spark, self.settings)

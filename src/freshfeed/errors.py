@@ -11,3 +11,7 @@ class FreshfeedError(Exception):
 
 class GapError(FreshfeedError):
     """Redis has lost a part of the sums, so they must be rebuilt."""
+
+
+class TooFewSamplesError(FreshfeedError):
+    """No model can be trained yet."""

@@ -25,11 +25,12 @@ class Lesson(NamedTuple):
 
 
 def lessons(traffic: Mapping[date, Traffic], first_scored: date, settings: Settings) -> dict[date, Lesson]:
-    """For the days that lead up to `first_scored`, and for all from it on. A scored day's depends on earlier ones only."""
+    """For the days that lead up to `first_scored`, and all from it on. A scored day's depends on earlier ones only."""
     config = settings.training
     if sum(each.positives for each in traffic.values()) < config.min_positives:
         return {}
-    found, requests = {}, 0.0
+    found: dict[date, Lesson] = {}
+    requests = 0.0
     days = sorted(day for day in traffic if day >= first_scored - timedelta(days=config.days))
     for day in reversed([day for day in days if day < first_scored]):
         if requests >= config.replayed and len(found) >= _FEWEST_DAYS:

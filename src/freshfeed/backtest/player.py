@@ -1,4 +1,4 @@
-"""Playing events in order of time. Just before a sampled event, it asks for a page to score or a sample to learn from."""
+"""Playing events in order of time. Just before a sampled one, it asks for a page to score or to learn from."""
 
 import math
 from collections import deque

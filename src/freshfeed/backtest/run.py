@@ -1,6 +1,6 @@
 """A backtest from start to end, and the shorter replay that gives a log its first samples."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, BinaryIO
@@ -15,12 +15,11 @@ from freshfeed.backtest.player import Pace, Player
 from freshfeed.backtest.site import Site
 from freshfeed.batch.night import last_real_day
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say, TooFewSamplesError
 from freshfeed.feed.plans import Plans
 from freshfeed.models.ranker import Origin
 from freshfeed.models.samples import Samples
 from freshfeed.models.serving import CHAMPION
-from freshfeed.training.gate import TooFewSamplesError
 
 USUAL_SAMPLE, SHORT_LOG = 0.03, 20_000
 LAG_SECONDS, STEP_SECONDS = 2, 60
@@ -39,7 +38,7 @@ def backtest(
     lag_seconds: float = LAG_SECONDS,
     k: int = 10,
     dump: BinaryIO | None = None,
-    say: Callable[[str], None] = print,
+    say: Say = print,
 ) -> dict[str, dict[str, Any]]:
     """Metrics at k for `feed`, and for `formula`, `nightly`, `trending` and `popular`. Times need a zone."""
     plans, history = Plans(settings), History(spark, settings)
@@ -79,7 +78,7 @@ def backtest(
 
 
 def replayed_samples(
-    spark: SparkSession, settings: Settings, last: date | None = None, say: Callable[[str], None] = print
+    spark: SparkSession, settings: Settings, last: date | None = None, say: Say = print
 ) -> tuple[Samples, Origin]:
     """From the log's last days, up to `last`. Raises a TooFewSamplesError if they cannot train a model."""
     history = History(spark, settings)

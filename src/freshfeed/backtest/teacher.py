@@ -1,4 +1,4 @@
-"""The learning loop on a simulated clock: it keeps samples, feeds FTRL as their windows close, and trains each night."""
+"""The learning loop on a simulated clock: it keeps samples, feeds FTRL as windows close, and trains each night."""
 
 import math
 from collections import defaultdict
@@ -12,6 +12,7 @@ import pyarrow as pa
 from freshfeed.config import Settings
 from freshfeed.config.feed import Scorer
 from freshfeed.config.learning import POSITIVE
+from freshfeed.errors import TooFewSamplesError
 from freshfeed.feed.ranking import Ranked
 from freshfeed.live.hashing import read_only
 from freshfeed.live.user import DAY
@@ -23,7 +24,7 @@ from freshfeed.models.ranker import Origin
 from freshfeed.models.samples import FACT, Samples, joined
 from freshfeed.models.serving import CHAMPION, Model
 from freshfeed.training.arrays import samples_of
-from freshfeed.training.gate import TooFewSamplesError, contest, split
+from freshfeed.training.gate import contest, split
 
 # A candidate at rank r is kept as a negative with the chance _HEAD / (_HEAD + r): the top is where a page is decided.
 _HEAD = 6
@@ -59,7 +60,7 @@ class Teacher:
 
     def add_request(self, ranked: Ranked, chosen: int, now: float) -> None:
         """`chosen` is the place of the item that the user went on to."""
-        rates = _HEAD / (_HEAD + np.arange(len(ranked.scores), dtype=np.float32))
+        rates = (_HEAD / (_HEAD + np.arange(len(ranked.scores)))).astype(np.float32)
         rates[chosen] = 1
         rows, facts = np.flatnonzero(self._random.random(len(rates)) < rates), np.zeros(1, FACT)
         facts[0] = now, self._random.integers(2**62), np.nan, 0, 0

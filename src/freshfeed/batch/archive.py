@@ -8,7 +8,6 @@ import math
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from pyspark.errors import StreamingQueryException
@@ -21,7 +20,7 @@ from freshfeed.batch.compaction import compact
 from freshfeed.batch.importing import Importer
 from freshfeed.batch.turns import turn
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.eventlog import TIMEOUT_SECONDS, Position, Topic
 from freshfeed.ingest.messages import label
 from freshfeed.lake import DAY_SECONDS, Lake
@@ -29,7 +28,6 @@ from freshfeed.services.kafka_java import source_options
 from freshfeed.services.kafka_server import has_log, open_log
 
 WATCH_SECONDS, COMPACT_SECONDS = 5, 600
-Say = Callable[[str], None]
 
 
 def catch_up(spark: SparkSession, settings: Settings, say: Say = print) -> None:

@@ -54,7 +54,7 @@ def pruned(lake: Lake, standing: Standing, pinned: Collection[object], forget: C
 
 
 def crowned(standing: Standing, version: int | None) -> Standing:
-    """By hand or by a rollback. Online learning goes on from the model's own weights, with the samples still to come."""
+    """By hand or by a rollback. Online learning goes on from the model's own weights, with later samples."""
     if version not in (None, *standing.versions):
         raise FreshfeedError(
             f"There is no model {version}. There are: {', '.join(map(str, standing.versions)) or 'none'}."

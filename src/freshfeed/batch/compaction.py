@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
+from freshfeed.errors import Say
 from freshfeed.lake import APPENDED, Lake, Table
 
 CROWDED = 50  # files in a partition
@@ -10,7 +11,7 @@ CROWDED = 50  # files in a partition
 
 def compact(
     lake: Lake,
-    say: Callable[[str], None],
+    say: Say,
     turn: Callable[[], AbstractContextManager[object]] = nullcontext,
     tables: Iterable[Table] = APPENDED,
 ) -> None:

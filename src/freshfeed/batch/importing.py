@@ -1,7 +1,6 @@
 """Importing: validate rows, set the bad ones aside, and store the rest, so that a second import changes nothing."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 
@@ -11,7 +10,7 @@ from pyspark.sql import functions as F
 from freshfeed.batch.serving_tables import write_pool
 from freshfeed.batch.shelves import refresh_items
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.events import EVENTS, ITEMS, KINDS, Kind
 from freshfeed.frames import union_all
 from freshfeed.ingest.files import Staged
@@ -89,9 +88,7 @@ class Importer:
         self._keep(rows, kind, summary)
         return summary
 
-    def input(
-        self, name: str, first: date | None = None, last: date | None = None, say: Callable[[str], None] = print
-    ) -> Summary:
+    def input(self, name: str, first: date | None = None, last: date | None = None, say: Say = print) -> Summary:
         """Import a configured input. Events come a day at a time; rows with no readable day are in every run."""
         config = self.settings.inputs[name]
         kind = KINDS[config.kind]
@@ -109,7 +106,7 @@ class Importer:
             total.add(summary)
         return total
 
-    def valid_rows(self, raw: DataFrame, kind: Kind, mapping: dict[str, str], say: Callable[[str], None]) -> DataFrame:
+    def valid_rows(self, raw: DataFrame, kind: Kind, mapping: dict[str, str], say: Say) -> DataFrame:
         """The rows that an import would accept, without storing them."""
         rows, summary = self.check(raw, kind, mapping)
         summary.require_a_good_row()

@@ -21,7 +21,7 @@ from freshfeed.batch.sample_slice import Slice, between
 from freshfeed.batch.sample_upkeep import tidy_samples
 from freshfeed.batch.turns import labelling_turn
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.eventlog import Topic
 from freshfeed.lake import EVENTS, PUBLISHED, SAMPLES, SERVED_FEATURES, Lake
 from freshfeed.services.kafka_server import has_log, open_log
@@ -32,7 +32,6 @@ TIDY_SECONDS = 3600
 _SHORT_MINUTES, _SLICES_PER_WINDOW = 30, 30
 _TOPICS = (Topic.EVENTS, Topic.SERVED, Topic.FEATURES)
 _EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
-Say = Callable[[str], None]
 
 
 def label_closed(spark: SparkSession, settings: Settings, say: Say = print) -> int:

@@ -20,14 +20,13 @@ from freshfeed.batch.sample_upkeep import tidy_samples
 from freshfeed.batch.turns import turn
 from freshfeed.batch.versions import HeldError, Stamp, unheld
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say, TooFewSamplesError
 from freshfeed.lake import FEEDBACK, ITEM_STATS, LISTS, POPULAR, PUBLISHED, Lake
 from freshfeed.lists import item_lists, item_stats, popular_lists
 from freshfeed.profiles import groups, implicit_feedback, merge_aliases
 from freshfeed.profiles.feedback import weighed
 from freshfeed.services.kafka_server import has_log
 
-Say = Callable[[str], None]
 Step = Callable[[str], AbstractContextManager[object]]
 
 
@@ -85,7 +84,7 @@ JOBS: dict[str, Callable[[Night], str]] = {
     "popular": build_popular,
     "publish": publish,
 }
-STEPS = ("inputs", *JOBS)
+STEPS = ("inputs", *JOBS, "train")
 
 
 def run_nightly(
@@ -107,14 +106,21 @@ def run_nightly(
     if not (jobs := [name for name in JOBS if name in steps]):
         return {}
     try:
-        return _run_jobs(spark, settings, day, jobs, force, say, step)
+        return _run_jobs(spark, settings, day, jobs, "train" in steps and settings.training.nightly, force, say, step)
     except HeldError as held:
         say(str(held))
         return {"held": held.version}
 
 
 def _run_jobs(
-    spark: SparkSession, settings: Settings, day: date | None, jobs: list[str], force: bool, say: Say, step: Step
+    spark: SparkSession,
+    settings: Settings,
+    day: date | None,
+    jobs: list[str],
+    trains: bool,
+    force: bool,
+    say: Say,
+    step: Step,
 ) -> dict[str, str]:
     with step("reading the log"):
         lake = Lake(spark, settings)
@@ -134,7 +140,24 @@ def _run_jobs(
             trim(settings, covered)
         except FreshfeedError as error:  # the night's work is done, and the next one trims
             say(f"Old records were not deleted from the topics. {error}")
+        if trains:  # last, so that a failure of MLflow keeps no list from being published
+            with step("train"):
+                report["train"] = _train(night, say)
+                say(f"train: {report['train']}")
     return report
+
+
+def _train(night: Night, say: Say) -> str:
+    settings, lake = night.settings, night.lake
+    if sum(night.counts.values()) < settings.training.min_positives:  # not worth the seconds that the import takes
+        return f"skipped, since the log has under {settings.training.min_positives:,} events"
+    from freshfeed.batch.train import PromotionHeldError, told, train
+
+    version = lake.stamp(PUBLISHED)["version"]
+    try:
+        return told(train(lake.spark, settings, "first", last=night.day, night=version, say=say))
+    except (TooFewSamplesError, PromotionHeldError) as reason:
+        return f"skipped. {reason}"
 
 
 def _is_due(night: Night, live: Stamp, is_day_given: bool, say: Say) -> bool:

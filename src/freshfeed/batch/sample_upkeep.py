@@ -12,11 +12,10 @@ from freshfeed.batch.archived import archived
 from freshfeed.batch.compaction import compact
 from freshfeed.batch.turns import labelling_turn, turn
 from freshfeed.config import Settings
+from freshfeed.errors import Say
 from freshfeed.eventlog import Topic
 from freshfeed.lake import SAMPLES, SERVED_FEATURES, Lake, Table
 from freshfeed.services.kafka_server import has_log
-
-Say = Callable[[str], None]
 
 
 def tidy_samples(lake: Lake, settings: Settings, say: Say) -> None:

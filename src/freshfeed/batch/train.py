@@ -1,7 +1,6 @@
 """The train job: samples, a new ranker, the gate, MLflow, and the copy that servers load."""
 
 import time
-from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -15,7 +14,7 @@ from freshfeed.batch.labelling import label_closed, read_samples
 from freshfeed.batch.turns import publishing_turn, training_turn
 from freshfeed.batch.versions import unheld
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say, TooFewSamplesError
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import SAMPLES, Lake
 from freshfeed.models.files import model_file
@@ -25,9 +24,8 @@ from freshfeed.models.standing import Promotion, Standing
 from freshfeed.services.kafka_server import has_log
 from freshfeed.training.arrays import fact_columns, samples_of
 from freshfeed.training.fit import Boost, boost_here
-from freshfeed.training.gate import Contest, TooFewSamplesError, contest, split
+from freshfeed.training.gate import Contest, contest, split
 
-Say = Callable[[str], None]
 # When the log is replayed, for want of served samples: always, only while there is no champion, or never.
 Replay = Literal["always", "first", "never"]
 
@@ -143,7 +141,8 @@ def _served(lake: Lake, settings: Settings, plans: Plans, say: Say) -> _Material
     )
     split(samples, settings)
     context = spark.sparkContext
-    if (workers := config.workers or (1 if context.master.startswith("local") else context.defaultParallelism)) == 1:
+    workers = config.workers or (1 if str(context.master).startswith("local") else context.defaultParallelism)
+    if workers == 1:
         return _Material(samples, "served", labelled / 1e6)
     from freshfeed.training.distributed import boost_on_spark  # it loads Spark's ML and scikit-learn
 

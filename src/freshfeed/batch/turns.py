@@ -1,12 +1,12 @@
 """Locks between the processes that write the same tables or keys."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from filelock import FileLock
 
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.eventlog import TIMEOUT_SECONDS
 from freshfeed.services.kafka_server import open_log
 
@@ -21,8 +21,13 @@ def labelling_turn(settings: Settings) -> AbstractContextManager[object]:
     return _turn(settings, "samples")
 
 
+def training_turn(settings: Settings) -> AbstractContextManager[object]:
+    """So that each new model meets the champion that the one before it left."""
+    return _turn(settings, "train")
+
+
 @contextmanager
-def publishing_turn(settings: Settings, say: Callable[[str], None]) -> Iterator[None]:
+def publishing_turn(settings: Settings, say: Say) -> Iterator[None]:
     """For whatever changes the live version: publish, restore and rollback. None of them needs Kafka to be up."""
     with _in_home(settings, "publish"), ExitStack() as stack:
         if settings.kafka.servers:

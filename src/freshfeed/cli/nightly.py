@@ -17,7 +17,7 @@ def nightly(
     force: Annotated[bool, typer.Option("--force", help="Publish even an older day, or one with no events.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Archive the topics, build feedback, lists, profiles and popular lists, and publish them."""
+    """Archive the topics, build feedback, lists, profiles and popular lists, publish them, and train."""
     settings = context.obj.settings
     with alone(settings, "nightly", wait=False), spark_for(settings) as spark:
         from freshfeed.batch.nightly import run_nightly

@@ -1,4 +1,4 @@
-"""Every feature, declared once: the built-in ones, one per source, and those of the config. `features.py` fills them."""
+"""Every feature, declared once: the built-in ones, one per source, and the config's. `features.py` fills them."""
 
 from collections.abc import Mapping
 

@@ -176,7 +176,7 @@ def _of_counters(
             row[GROWTH + life] = row[SHARE + life] / row[SHARE + life + 1] if row[SHARE + life + 1] else np.nan
         for number in range(len(counters)):
             counter = counters[number]
-            value = np.float64(sums[counter["slice"], counter["kind"], counter["life"]])
+            value: float = np.float64(sums[counter["slice"], counter["kind"], counter["life"]])
             if counter["per_slice"] >= 0:
                 whole = sums[counter["per_slice"], counter["per_kind"], counter["life"]]
                 value = (value + 0.5) / (whole + 2) if whole else np.nan
@@ -215,7 +215,7 @@ def _cosines(
             taste[place] += weights[at] * vector[place]
     length = math.sqrt(_dot(taste, taste))
     for at in range(len(rows)):
-        vector = vector_of(catalogue, np.int64(rows[at]), key)
+        vector = vector_of(catalogue, int(rows[at]), key)
         if length and len(vector) == len(taste):
             values[at] = _dot(taste, vector) / length
 

@@ -87,7 +87,7 @@ def rank(scope: Scope, needs: dict[str, list[str]], trace: Trace) -> Ranked:
 
 
 def given_features(scope: Scope, needs: dict[str, list[str]], rows: Keys, trace: Trace) -> tuple[Records, Floats]:
-    """Of the caller's own candidates. The sources run as for a page, so that a feature means the same on every route."""
+    """Of the caller's own candidates. The sources run as for a page, so a feature means the same on every route."""
     recall = _recall(scope, needs, trace)
     candidates = recall.given(rows)
     add_pulse(scope.world, scope.profile, scope.live_lists, candidates)

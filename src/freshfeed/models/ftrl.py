@@ -28,7 +28,7 @@ class Examples(NamedTuple):
     weights: Floats
 
     def take(self, rows: NDArray[np.intp]) -> "Examples":
-        return Examples(*[each[rows] for each in self])
+        return Examples._make(each[rows] for each in self)
 
 
 def learn(state: NDArray[np.void], values: Floats, examples: Examples, rates: Rates) -> Floats:

@@ -121,8 +121,9 @@ def inputs_of(features: Floats, places: Keys, positions: NDArray[np.floating] | 
     return inputs
 
 
-def chances(margins: Floats) -> NDArray[np.float64]:
-    return 1 / (1 + np.exp(-np.maximum(margins, -50, dtype=np.float64)))
+def chances(margins: NDArray[np.floating]) -> NDArray[np.float64]:
+    odds_against: NDArray[np.float64] = np.exp(-np.maximum(margins, -50, dtype=np.float64))
+    return 1 / (1 + odds_against)
 
 
 def _places(features: Sequence[Column], uses: tuple[Use, ...]) -> Keys:

@@ -55,5 +55,6 @@ _ARRAYS = ("features", "facts", "labels", "rates")
 
 def joined(parts: Sequence[Samples]) -> Samples:
     """In the order in which their labels were known. All have the same columns and objectives."""
-    whole = replace(parts[0], **{name: np.concatenate([getattr(each, name) for each in parts]) for name in _ARRAYS})
+    arrays = [np.concatenate([getattr(each, name) for each in parts]) for name in _ARRAYS]
+    whole = Samples(parts[0].columns, parts[0].objectives, *arrays)
     return whole.take(np.argsort(whole.facts["closed"], kind="stable"))

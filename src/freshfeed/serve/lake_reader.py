@@ -67,12 +67,11 @@ class LakeReader:
         return Standing(**champion.stamp) if (champion := self.open(CHAMPION)) else Standing()
 
     def model(self, version: int) -> bytes:
-        models = self.open(MODELS)
-        found = models.table.to_pyarrow_dataset().to_table(["model"], pc.field("version") == version) if models else ()
-        if not len(found):
-            known = ", ".join(map(str, self.standing().versions)) or "none"
-            raise FreshfeedError(f"The lake has no model {version}. There are: {known}.")
-        return bytes(found["model"][0].as_py())
+        if models := self.open(MODELS):
+            for file in models.table.to_pyarrow_dataset().to_table(["model"], pc.field("version") == version)["model"]:
+                return bytes(file.as_py())
+        known = ", ".join(map(str, self.standing().versions)) or "none"
+        raise FreshfeedError(f"The lake has no model {version}. There are: {known}.")
 
     def check_is_servable(self) -> None:
         """A lake from before the API has items and lists, but not the tables that say which may be served."""

@@ -6,7 +6,6 @@ import secrets
 import signal
 import socket
 import threading
-from collections.abc import Callable
 from multiprocessing import resource_tracker
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from filelock import FileLock
 from uvicorn.supervisors import Multiprocess
 
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.feed.plans import Plans
 from freshfeed.serve.guard import is_loopback
 from freshfeed.serve.lake_reader import LakeReader
@@ -38,7 +37,7 @@ _LOGGING = {
 }
 
 
-def serve(settings: Settings, say: Callable[[str], None]) -> None:
+def serve(settings: Settings, say: Say) -> None:
     """Until SIGTERM or SIGINT, after which open requests are finished."""
     config = settings.serve
     _check(settings)
@@ -102,7 +101,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _admin_key(settings: Settings, say: Callable[[str], None]) -> str:
+def _admin_key(settings: Settings, say: Say) -> str:
     if settings.serve.admin_key:
         return settings.serve.admin_key.get_secret_value()
     path = settings.home / "admin.key"

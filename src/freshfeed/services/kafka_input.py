@@ -1,6 +1,6 @@
 """The topic of an input, which belongs to the team: how to reach it, and where to go on reading it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.eventlog import TIMEOUT_SECONDS, Position, Topic
 from freshfeed.services.kafka_java import source_options
 from freshfeed.services.kafka_server import open_log
@@ -36,7 +36,7 @@ class InputTopic:
     def end(self) -> Position:
         return self._position(OffsetSpec.latest())  # type: ignore[no-untyped-call]
 
-    def resume(self, done: Position | None, say: Callable[[str], None]) -> Position:
+    def resume(self, done: Position | None, say: Say) -> Position:
         """Where to read next, given how far it was read. Says what happened to the topic since."""
         first, end = self.first(), self.end()
         if done is None:

@@ -15,7 +15,7 @@ def put_snapshot(store: Store, note: dict[str, Any], file: bytes | None) -> None
 
 
 def snapshot_note(store: Store) -> dict[str, Any]:
-    """The `pair` and `name` of the snapshot; how far the samples are `labelled`; and how many `passed` or were `held_back`."""
+    """Its `pair` and `name`; how far the samples are `labelled`; and how many snapshots `passed` or are `held_back`."""
     return dict(orjson.loads(cast(bytes | None, store.client.hget(store.prefix + _KEY, "note")) or b"{}"))
 
 

@@ -1,7 +1,6 @@
 """Online learning in the stream: each slice of samples updates the champion's FTRL weights."""
 
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -13,7 +12,7 @@ from freshfeed import lake_format
 from freshfeed.batch.champion import load_model, store_online
 from freshfeed.batch.labelling import read_samples
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import ONLINE, SAMPLES, Lake
 from freshfeed.models.files import model_file, read_learner, snapshot_file
@@ -27,7 +26,7 @@ from freshfeed.training.arrays import fact_columns, samples_of
 class OnlineLearning:
     """Slices are learnt in the order of their commits, so a run that resumes from the lake reaches the same weights."""
 
-    def __init__(self, spark: SparkSession, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(self, spark: SparkSession, settings: Settings, say: Say) -> None:
         self._settings, self._say = settings, say
         self._lake, self._reader, self._store = Lake(spark, settings), LakeReader(settings), open_store(settings)
         self._columns, self._objectives = Plans(settings).features.columns, list(settings.trained_objectives)

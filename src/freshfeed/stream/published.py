@@ -1,6 +1,5 @@
 """Keeping the published version in Redis, since the live query reads items' facts and users' groups from it."""
 
-from collections.abc import Callable
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -9,6 +8,7 @@ from freshfeed import lake_format
 from freshfeed.batch.restore import needs_restore, restore
 from freshfeed.batch.shelves import refresh_items
 from freshfeed.config import Settings
+from freshfeed.errors import Say
 from freshfeed.events import UNPUBLISHED
 from freshfeed.lake import Lake
 from freshfeed.serve.lake_reader import LakeReader
@@ -19,9 +19,7 @@ _SHELVED = "pool"  # no item's field, since those are numbers
 
 
 class PublishedKeeper:
-    def __init__(
-        self, spark: SparkSession, settings: Settings, store: Store, rebuilding: Lease, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, spark: SparkSession, settings: Settings, store: Store, rebuilding: Lease, say: Say) -> None:
         self._spark, self._settings, self._store, self._rebuilding, self._say = spark, settings, store, rebuilding, say
         self._reader = LakeReader(settings)
 

@@ -12,7 +12,8 @@ from freshfeed.batch.archive import Archive
 from freshfeed.batch.bridge import follow_input
 from freshfeed.batch.labelling import Labeller
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
+from freshfeed.stream.learning import OnlineLearning
 from freshfeed.stream.live import LiveQuery
 
 QUERIES = ("live", "archive", "inputs", "samples")
@@ -24,7 +25,7 @@ def run_stream(
     spark: SparkSession,
     settings: Settings,
     queries: Collection[str] = QUERIES,
-    say: Callable[[str], None] = print,
+    say: Say = print,
     stopping: threading.Event | None = None,
 ) -> None:
     """Until `stopping` is set, or without it until SIGTERM or SIGINT. If one query fails for good, all end."""
@@ -36,7 +37,8 @@ def run_stream(
     if "inputs" in queries:
         chosen |= {f"input-{name}": partial(follow_input, spark, settings, name, say) for name in settings.topic_inputs}
     if "samples" in queries:
-        chosen["samples"] = Labeller(spark, settings, say).follow
+        learn = OnlineLearning(spark, settings, say).step if settings.online.enabled else None
+        chosen["samples"] = Labeller(spark, settings, say, learn).follow
     if not chosen:
         raise FreshfeedError("No input names a topic, so there is nothing to read.")
     stop = stopping or _set_by_signal()

@@ -2,13 +2,12 @@
 
 import socket
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from threading import Event, Lock
 from typing import Any
 
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.supervision.channels import Alert, channels
 from freshfeed.supervision.notes import Note
 
@@ -16,7 +15,7 @@ MAX_UNSENT = 100  # per channel; the newest are kept
 
 
 class Incidents:
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, say: Say) -> None:
         self._settings, self._say, self._channels = settings, say, channels(settings.alerts)
         self._note, self._lock = Note(settings.home, "alerts"), Lock()
         known = self._note.read()

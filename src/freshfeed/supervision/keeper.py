@@ -9,7 +9,7 @@ from threading import Event
 from typing import Protocol
 
 from freshfeed.config.supervision import Watchdog
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import FreshfeedError, Say
 from freshfeed.supervision.alerts import Incidents
 from freshfeed.supervision.children import Exit
 from freshfeed.supervision.health import WELL, Health, cause_of, failing, waiting
@@ -43,7 +43,7 @@ class Context:
     home: Path
     config: Watchdog
     incidents: Incidents
-    say: Callable[[str], None]
+    say: Say
     stopping: Event
 
 

@@ -138,7 +138,8 @@ def _formula(samples: Samples, objective: str, configured: Formula) -> Formula:
     """Logistic regression on the formula's features. Recall and the interests keep a part of their weights, since
     what they do not bring is never shown, and so could never prove them right.
     """
-    rows, labels, weights = (each[-2 * _GLANCE :] for each in samples.of(objective))
+    samples = samples.take(slice(-2 * _GLANCE, None))
+    rows, labels, weights = samples.of(objective)
     depth = np.log(np.nan_to_num(samples.facts["position"][rows], nan=1).clip(1))
     inputs = np.column_stack([np.nan_to_num(samples.features[rows, : len(FORMULA)]), depth, np.ones(len(rows))])
     start = np.array([*(getattr(configured, name) for name in FORMULA), 0, 0])

@@ -7,7 +7,7 @@ import xgboost
 
 from freshfeed.config import Settings
 from freshfeed.config.feed import Feed, Scorer
-from freshfeed.errors import FreshfeedError
+from freshfeed.errors import TooFewSamplesError
 from freshfeed.feed.model import combined
 from freshfeed.feed.profile import Weights
 from freshfeed.feed.ranking import formula_margins
@@ -20,9 +20,6 @@ from freshfeed.training.fit import Boost, boost_here, fit, trainable
 
 MAX_HOLDOUT = 100_000  # a larger one would only make the model older
 _FOLDS, _LEAST_NOTICED = 10, 0.1
-
-
-class TooFewSamplesError(FreshfeedError): ...
 
 
 class Contest(NamedTuple):
@@ -67,9 +64,8 @@ def split(samples: Samples, settings: Settings) -> tuple[Samples, Samples]:
     if not trainable(earlier, settings):
         counts = {name: np.bincount(earlier.of(name)[1], minlength=2) for name in settings.trained_objectives}
         found = "; ".join(f"{name} has {yes:,} and {no:,}" for name, (no, yes) in counts.items() if yes or no)
-        raise TooFewSamplesError(
-            f"No objective has {config.min_positives:,} positives and as many negatives ({found or 'there are no samples'})."
-        )
+        wanted = f"{config.min_positives:,} positives and as many negatives"
+        raise TooFewSamplesError(f"No objective has {wanted} ({found or 'there are no samples'}).")
     return earlier, samples.take(slice(cut, None))
 
 
@@ -80,7 +76,8 @@ def _noticed(ranker: Ranker, samples: Samples) -> Floats:
     """
     at_top = inputs_of(samples.features, ranker.places_in(samples.columns))
     lost = ranker.margins(samples.inputs(ranker), "trees") - ranker.margins(at_top, "trees")
-    return np.exp(lost).clip(_LEAST_NOTICED, 1 / _LEAST_NOTICED)
+    noticed: Floats = np.exp(lost).clip(_LEAST_NOTICED, 1 / _LEAST_NOTICED)
+    return noticed
 
 
 def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, noticed: Floats, feed: Feed) -> Weights:
@@ -106,7 +103,8 @@ def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, notic
 
 
 def _level(ranker: Ranker, samples: Samples) -> dict[str, float]:
-    metrics, (slots, of_trees) = {}, ranker.encode(samples.inputs(ranker))
+    metrics: dict[str, float] = {}
+    slots, of_trees = ranker.encode(samples.inputs(ranker))
     scorers: tuple[Scorer, ...] = ("linear", "trees")
     for scorer in scorers:
         for goal, margins in zip(ranker.goals, ranker.scored(slots, of_trees, scorer), strict=True):

@@ -92,7 +92,7 @@ class Registry:
         """With its files. Its run stays."""
         with self._calling():
             for each in self._client.search_model_versions(f"version_number = {version}"):
-                if each.name == self._name:
+                if each.name == self._name and each.source:
                     get_artifact_repository(each.source, self._url).delete_artifacts()
                     self._client.delete_model_version(self._name, str(version))
 
