@@ -79,8 +79,8 @@ class Training(Section):
     max_samples: PositiveInt = Field(1_000_000, description="The most that one process holds: the latest.")
     holdout: float = Field(0.1, gt=0, le=0.5, description="The latest share of the samples, on which the gate decides.")
     trees: int = Field(100, ge=1, le=2000, description="Per objective.")
-    depth: int = Field(6, ge=1, le=8, description="Of each tree.")
-    learning_rate: float = Field(0.1, gt=0, le=1, description="XGBoost's `eta`.")
+    depth: int = Field(5, ge=1, le=8, description="Of each tree.")
+    learning_rate: float = Field(0.08, gt=0, le=1, description="XGBoost's `eta`.")
     workers: PositiveInt | None = Field(None, description="Tasks of `xgboost.spark`. Unset: 1 locally, else the cores.")
     replayed: PositiveInt = Field(20_000, description="Requests that the backtest makes for a first ranker.")
 

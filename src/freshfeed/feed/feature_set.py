@@ -17,6 +17,7 @@ FORMULA = tuple(Formula.model_fields)
 OF_ITEM = (
     "disliked",
     "disliked_labels",
+    "own_strength",
     "next_chance",
     "after_last",
     "age_hours",

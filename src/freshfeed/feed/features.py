@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from freshfeed.feed.feature_set import FIXED, FORMULA, ITEM_IDS, OF_USER, REQUEST_IDS, SLICES
-from freshfeed.feed.habits import fill_habits
+from freshfeed.feed.habits import fill_habits, fill_own_strengths
 from freshfeed.feed.profile import Interests
 from freshfeed.feed.pulse import last_lists
 from freshfeed.feed.recall import Recall
@@ -17,13 +17,13 @@ from freshfeed.live.cells import fold
 from freshfeed.live.compiled import kernel, prefetch
 from freshfeed.live.hashing import AHEAD, Keys, Records, bounds, expect, find, find_each, new_table, put
 from freshfeed.live.labels import attribute_key, number_of, text_key, values_of
-from freshfeed.live.user import DAY
+from freshfeed.live.user import DAY, KEPT_IMPRESSIONS
 from freshfeed.models.forest import Floats
 
 RECALL, POPULARITY, FRESHNESS, TRENDING, RISING, NEXT, FIRST_WINDOW = range(7)
 END_OF_WINDOWS, RECENT = len(FORMULA), FIXED.index("recent")
-DISLIKED, DISLIKED_LABELS, NEXT_CHANCE, AFTER_LAST = (
-    FIXED.index(name) for name in ("disliked", "disliked_labels", "next_chance", "after_last")
+DISLIKED, DISLIKED_LABELS, OWN_STRENGTH, NEXT_CHANCE, AFTER_LAST = (
+    FIXED.index(name) for name in ("disliked", "disliked_labels", "own_strength", "next_chance", "after_last")
 )
 AGE, DURATION, IDLE, SHARE, GROWTH = (
     FIXED.index(name) for name in ("age_hours", "duration", "idle_seconds", "share_1", "growth_1")
@@ -38,10 +38,12 @@ def features_of(scope: Scope, recall: Recall, candidates: Records) -> Floats:
     """[candidate, column of the plan's feature set]."""
     plan, world, catalogue = scope.query.plan, scope.world, scope.world.items.arrays
     declared = plan.features
-    features = _of_request(scope)[None].repeat(len(candidates), axis=0)
+    shown = new_table(2 * KEPT_IMPRESSIONS)
+    features = _of_request(scope, shown)[None].repeat(len(candidates), axis=0)
     hashes = np.empty(len(candidates), np.int64)
     _of_items(catalogue, scope.profile.interests, candidates, scope.query.now, hashes, features)
     recall.fill_scores(candidates, hashes, plan.source_columns, plan.source_weights, RECALL, DISLIKED, features)
+    fill_own_strengths(scope.profile, shown, hashes, features[:, OWN_STRENGTH])
     for column, entries in zip(
         (NEXT_CHANCE, AFTER_LAST), last_lists(world, scope.profile, scope.live_lists), strict=True
     ):
@@ -61,11 +63,11 @@ def features_of(scope: Scope, recall: Recall, candidates: Records) -> Floats:
     return features
 
 
-def _of_request(scope: Scope) -> Floats:
+def _of_request(scope: Scope, shown: Records) -> Floats:
     """The row that every candidate starts from."""
     query, profile, declared = scope.query, scope.profile, scope.query.plan.features
     row = np.full(len(declared.columns), math.nan, np.float32)
-    fill_habits(profile, len(query.person.past.history), scope.world.signals, query.now, row[_USER:_REQUEST])
+    fill_habits(profile, len(query.person.past.history), scope.world.signals, query.now, shown, row[_USER:_REQUEST])
     keys = [text and text_key(text) for text in (query.scene, "".join(query.person.ids[-1:]), scope.group)]
     keys.append(profile.recent.keys.item(0) if len(profile.recent.keys) else 0)
     row[_REQUEST : len(FIXED)] = [_code(key or 0) for key in keys]

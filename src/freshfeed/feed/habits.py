@@ -1,4 +1,4 @@
-"""The features of the user alone, from their latest actions and impressions."""
+"""The features that come from a user's latest actions and impressions."""
 
 import math
 
@@ -35,12 +35,30 @@ _FADE = 0.7  # per later impression, for the recent click rate
 ) = range(len(OF_USER))
 
 
-def fill_habits(profile: Profile, history: int, signals: Signals, now: float, values: Floats) -> None:
-    """`values` start as NaN, and those that nothing is known for stay so."""
+def fill_habits(profile: Profile, history: int, signals: Signals, now: float, shown: Records, values: Floats) -> None:
+    """`values` start as NaN, and those that nothing is known for stay so. The table `shown` gets the latest items."""
     _of_actions(profile.actions, now, values)
-    _of_impressions(profile.entries, now, new_table(2 * user.KEPT_IMPRESSIONS), values)
+    _of_impressions(profile.entries, now, shown, values)
     _of_positives(signals, profile.recent.keys, values)
     values[HISTORY], values[HOUR] = history, now / 3600 % 24
+
+
+def fill_own_strengths(profile: Profile, shown: Records, hashes: Keys, values: Floats) -> None:
+    """What the user did with each item; 0 if they only saw it. A page has no such item, but `/v1/rank` may."""
+    actions = profile.actions[: user.RECENT_ACTIONS]
+    _of_own(actions, new_table(len(actions)), shown, hashes, values)
+
+
+@kernel
+def _of_own(actions: Records, place_of: Records, shown: Records, hashes: Keys, values: Floats) -> None:
+    for at in range(len(actions)):
+        put(place_of, actions[at]["key"], at + 1)
+    for at in range(len(hashes)):
+        place = find(place_of, hashes[at])
+        if place:
+            values[at] = actions[place - 1]["strength"]
+        elif find(shown, hashes[at]):
+            values[at] = 0
 
 
 @kernel

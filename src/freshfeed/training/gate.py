@@ -1,5 +1,6 @@
 """The promotion gate: a new ranker must order later samples better than the formula, and than the champion."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import xgboost
 from freshfeed.config import Settings
 from freshfeed.config.feed import Feed, Scorer
 from freshfeed.errors import TooFewSamplesError
+from freshfeed.feed.feature_set import OF_USER, REQUEST_IDS
 from freshfeed.feed.model import combined
 from freshfeed.feed.profile import Weights
 from freshfeed.feed.ranking import formula_margins
@@ -38,7 +40,7 @@ def contest(
     ranker, boosters = fit(earlier, origin, settings, boost)
     metrics = _level(ranker, later) | {"samples": len(earlier), "holdout": len(later)}
     later = later.take(later.facts["closed"] > champion.card.trained_until) if champion else later
-    noticed = _noticed(ranker, later)
+    noticed, later = _noticed(ranker, later), _as_pages(later)
     rivals: dict[str, Ranker | None] = {"formula": None, **({"champion": champion} if champion else {})}
     own, *others = (_order(each, ranker.goals, later, noticed, settings.feed) for each in (ranker, *rivals.values()))
     learner = Learner.starting(ranker, samples)
@@ -78,6 +80,18 @@ def _noticed(ranker: Ranker, samples: Samples) -> Floats:
     lost = ranker.margins(samples.inputs(ranker), "trees") - ranker.margins(at_top, "trees")
     noticed: Floats = np.exp(lost).clip(_LEAST_NOTICED, 1 / _LEAST_NOTICED)
     return noticed
+
+
+def _as_pages(samples: Samples) -> Samples:
+    """Each group with the user as its first sample found them, as on one page.
+
+    An imported log has no pages, and there a click would raise the scores of that user's later items.
+    """
+    _, firsts, group = np.unique(samples.facts["group"], return_index=True, return_inverse=True)
+    of_request = [at for at, column in enumerate(samples.columns) if column.name in (*OF_USER, *REQUEST_IDS)]
+    features = samples.features.copy()
+    features[:, of_request] = features[np.ix_(firsts[group], of_request)]
+    return replace(samples, features=features)
 
 
 def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, noticed: Floats, feed: Feed) -> Weights:
