@@ -25,7 +25,7 @@ class Learner:
         self.ranker, rates = ranker, ranker.card.rates
         self._states = [ftrl.state_of(z, n, rates) for z, n in zip(dense("z", saved), dense("n", saved), strict=True)]
         self._served = dense("served", saved)
-        self._pending, self.trials = dense("pending", saved) + self._served, saved["trials"].copy()
+        self._pending, self.trials = dense("pending", saved, self._served), saved["trials"].copy()
         self._balances = [
             Balance({name.partition("/")[2]: each for name, each in saved.items() if name.startswith(f"{goal}/")})
             for goal in ranker.goals
@@ -53,9 +53,9 @@ class Learner:
     @property
     def arrays(self) -> dict[str, Records]:
         """All that it needs to go on."""
-        whole = {name: np.stack([state[name] for state in self._states]) for name in ("z", "n")}
-        whole |= {"served": self._served, "pending": self._pending - self._served}
-        arrays = {key: part for name, each in whole.items() for key, part in sparse(name, each).items()}
+        z, n = (np.stack([state[name] for state in self._states]) for name in ("z", "n"))
+        arrays = sparse("z", z) | sparse("n", n) | sparse("served", self._served)
+        arrays |= sparse("pending", self._pending, self._served)
         for goal, balance in zip(self.ranker.goals, self._balances, strict=True):
             arrays |= {f"{goal}/{name}": each for name, each in balance.arrays.items()}
         return arrays | {"trials": self.trials}
@@ -80,10 +80,10 @@ class Learner:
         return has_changed
 
     def _examples(self, samples: Samples) -> Iterator[tuple[int, ftrl.Examples]]:
-        for first in range(0, len(samples), CHUNK):
+        """Also for a goal that has none, whose buffer may hold some that are due."""
+        for first in range(0, max(len(samples), 1), CHUNK):
             some = samples.take(slice(first, first + CHUNK))
             slots, margins = self.ranker.encode(some.inputs(self.ranker))
             for at, goal in enumerate(self.ranker.card.goals):
                 rows, labels, weights = some.weighed(goal)
-                if len(rows):
-                    yield at, ftrl.Examples(slots[rows], margins[at, rows], labels.astype(np.float32), weights)
+                yield at, ftrl.Examples(slots[rows], margins[at, rows], labels.astype(np.float32), weights)
