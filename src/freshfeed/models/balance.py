@@ -34,8 +34,10 @@ class Balance:
         classes = [np.flatnonzero(held.labels == label) for label in (0, 1)]
         going = []
         for label, rows in enumerate(classes):
-            expected = len(classes[1 - label]) * arrays["counts"][label] / arrays["counts"][1 - label]
-            spread = math.sqrt((expected + 1) * arrays["counts"].sum() / arrays["counts"][1 - label])
+            ratio = arrays["counts"][label] / arrays["counts"][1 - label]
+            expected = len(classes[1 - label]) * ratio
+            # Negative binomial: where the other class is rare, long runs without it are usual.
+            spread = math.sqrt((expected + max(ratio, 1)) * (1 + ratio))
             overdue = max(int((since[rows] <= now - HOLD_SECONDS).sum()), len(rows) - MAX_HELD)
             going.append(rows[: max(int(expected + _CHANCE * spread), overdue)])
         staying = np.sort(np.concatenate([rows[len(gone) :] for rows, gone in zip(classes, going, strict=True)]))
