@@ -14,12 +14,13 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
-from worlds import DAY, NOW, Site
+from worlds import DAY, NOW, Site, comparable
 
 from freshfeed.config import Settings, load_settings
 from freshfeed.config.conditions import Filter
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed import sources
+from freshfeed.feed.feature_set import FORMULA
 from freshfeed.feed.funnel import Trace
 from freshfeed.feed.gate import gate_for
 from freshfeed.feed.plans import HOME, Plans
@@ -78,7 +79,7 @@ def test_a_search_and_a_follow_move_the_next_page(site):
 
 def test_heartbeats_are_one_positive_and_a_dislike_stands_until_a_like(site):
     beats = [("watch", "v1", {"watch_seconds": seconds}) for seconds in (5, 50, 95)]
-    assert site.page(site.person(*beats)) == site.page(site.person(beats[-1]))
+    assert comparable(site.page(site.person(*beats))) == comparable(site.page(site.person(beats[-1])))
     disliked = [("like", "v1"), ("dislike", "v1"), ("click", "v1")]
     assert categories(site.ids(site.person(*disliked)))[1] == 0
     assert categories(site.ids(site.person(*disliked, ("like", "v1"))))[1] == 10
@@ -99,7 +100,7 @@ def test_the_features_follow_their_definitions(site):
     windows = {"today": {1: 3, 3: -3}, "recent": {2: decay**2, 1: 3 * decay, 3: -3}}
     formula = site.settings.feed.formula
     for item in site.page(person, n=100):
-        at, features = int(item["item_id"][1:]), item["features"]
+        at, features = int(item["item_id"][1:]), {name: item["features"][name] for name in FORMULA}
         expected = {"long_term": {1: 0.25, 2: 0.75}.get(at % 5, 0) / math.sqrt(2)}
         for name, strengths in windows.items():
             shared = sum(each * ((other % 5 == at % 5) + (other % 20 == at % 20)) for other, each in strengths.items())
@@ -348,7 +349,7 @@ import sys
 from freshfeed.serve import app, server, warm_up
 from test_funnel import *
 import numpy as np
-from freshfeed.feed import related
+from freshfeed.feed import funnel, related
 from freshfeed.live.entries import served_entries
 from freshfeed.live.hot_lists import Lists
 
@@ -364,7 +365,8 @@ for person in (Person(), site.person(events[0]), site.person(*events, past=past)
     site.page(person, n=3, categories=["c1"])
     site.page(person, n=100)
     query, lists = Query(person, site.plans.plan(HOME, None), NOW), Lists(site.world.hot_lists)
-    related.Ordering(query, site.world).rank([])
+    for given in ([], ["v1", "v199", "unknown"]):
+        related.ordered(*funnel.prepare(query, site.world, admits_seen=True), given, Trace())
     lists.want("list", np.ones(1, np.int64))
     related.similar(query, site.world, "v1", lists, Lists(site.world.live_lists))
     person.state.with_entries(served_entries(list(range(1, 600)), NOW, None)).folded_up(NOW, DAY)

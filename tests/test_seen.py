@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from worlds import DAY, NOW, Site
+from worlds import DAY, NOW, Site, comparable
 
 from freshfeed import bloom
 from freshfeed.errors import FreshfeedError
@@ -75,10 +75,12 @@ EVENT = st.tuples(
 @given(st.lists(st.tuples(EVENT, st.sampled_from(["once", "twice", "fold"])), max_size=30))
 def test_folding_and_resending_change_no_page(site, steps):
     plain, state = site.person(*[event for event, _ in steps]), UserState()
-    for entry, (_, step) in zip(plain.state.news, steps, strict=True):
-        state = state.with_entries(entry.tobytes() * (2 if step == "twice" else 1))
+    news = plain.state.news
+    of_events = np.split(news, np.flatnonzero(news["kind"] != user.CLICK))[1:]  # a click's mark follows its action
+    for entries, (_, step) in zip(of_events, steps, strict=True):
+        state = state.with_entries(entries.tobytes() * (2 if step == "twice" else 1))
         state = state.folded_up(NOW, MONTH) if step == "fold" else state
-    assert site.page(Person(plain.ids, state), n=60) == site.page(plain, n=60)
+    assert comparable(site.page(Person(plain.ids, state), n=60)) == comparable(site.page(plain, n=60))
 
 
 def test_a_snapshot_keeps_the_latest_actions_and_all_follows():

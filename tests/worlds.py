@@ -1,7 +1,11 @@
 """The funnel's inputs, built in memory by the same functions that a server uses."""
 
+import math
+from collections import defaultdict
+from dataclasses import replace
 from datetime import UTC, datetime
 
+import numpy as np
 import pyarrow as pa
 
 from freshfeed.config import Settings
@@ -10,6 +14,12 @@ from freshfeed.feed import funnel
 from freshfeed.feed.plans import HOME, Plans
 from freshfeed.feed.query import Query, World
 from freshfeed.feed.rules import Rule, Rulebook
+from freshfeed.incremental.refresh import Cycle, run_cycle
+from freshfeed.incremental.signal_writer import SignalWriter
+from freshfeed.incremental.signals import viewed
+from freshfeed.incremental.steps import Activity, UserStep, item_step
+from freshfeed.incremental.tables import MemoryTables
+from freshfeed.incremental.trail import Stamp
 from freshfeed.live.blocks import BlockWriter
 from freshfeed.live.catalogue import Items
 from freshfeed.live.entries import entries_of
@@ -17,6 +27,8 @@ from freshfeed.live.hot_lists import HotLists, write_hot_lists
 from freshfeed.live.person import Person
 from freshfeed.live.pool import POOL_SCHEMA, Pool, batch_of
 from freshfeed.live.user import UserState
+from freshfeed.models.ranker import chances
+from freshfeed.models.samples import FACT, Samples
 
 NOW = 1_700_000_000.0
 DAY = 86_400
@@ -61,6 +73,23 @@ class Site:
     def write(self, *writes):
         self.writer.put(batch_of(self.pool.merge({"updated_at": NOW} | each for each in writes)), NOW)
 
+    def stream(self, events, groups=None):
+        """Sets the live signals to those of one batch of events."""
+        settings, tables, signals = self.settings, MemoryTables(), SignalWriter(self.settings)
+        activity = defaultdict(lambda: Activity([], []))
+        for event in events:
+            activity[event["user_id"]].events.append((event, NOW))
+        step = UserStep(settings.stream, settings.feedback, self.items, Stamp(1, 1), settings.counted_types)
+        for user_id, own in activity.items():
+            step.add(user_id, own, None, (groups or {}).get(user_id, ""))
+        changes, _ = step.finish([None] * len(step.judges))
+        tables.commit(sums := item_step(tables, changes, settings.stream))
+        lists, _ = run_cycle(tables, Cycle([0], NOW, changes.clock, 1), settings, self.items.born_of)
+        signals.put(sums)
+        signals.put(lists)
+        counters, live_lists = viewed(signals.arrays, signals.whole)
+        self.world = replace(self.world, signals=counters, live_lists=live_lists)
+
     def person(self, *events, **more):
         """An event is a type and an item, then perhaps other fields. They are a second apart, and end now."""
         entries = []
@@ -76,3 +105,26 @@ class Site:
 
     def ids(self, *arguments, **more):
         return [item["item_id"] for item in self.page(*arguments, **more)]
+
+
+def comparable(page):
+    """With None for a missing feature, since NaN equals nothing."""
+    return [
+        item | {"features": {name: None if math.isnan(value) else value for name, value in item["features"].items()}}
+        for item in page
+    ]
+
+
+def planted(margins, columns, varying, count, seed=0, start=0):
+    """Samples in pages of ten, a second apart. The `varying` features are uniform from 0 to 1, and the others 0.
+
+    `margins` has per objective a function of the features and facts by name, which gives the true log odds.
+    """
+    random, names = np.random.default_rng(seed), [column.name for column in columns]
+    features, facts = np.zeros((count, len(names)), np.float32), np.zeros(count, FACT)
+    features[:, [names.index(name) for name in varying]] = random.random((count, len(varying)))
+    facts["group"], facts["position"] = start + np.arange(count) // 10, 1 + np.arange(count) % 10
+    facts["closed"] = facts["group"]
+    named = dict(zip(names, features.T, strict=True)) | {name: facts[name] for name in FACT.names}
+    labels = np.column_stack([random.random(count) < chances(each(named)) for each in margins.values()])
+    return Samples(columns, list(margins), features, facts, labels, np.ones(labels.shape, np.float32))
