@@ -257,7 +257,7 @@ def test_a_bad_declaration_is_named(tmp_path, features, words):
 
 def given_features(site, person, item_ids):
     query = Query(person, site.plans.plan(HOME, None), NOW, n=50)
-    page = related.ordered(*funnel.prepare(query, site.world, admits_seen=True), item_ids, funnel.Trace())
+    page = related.ordered(*funnel.prepare(query, site.world), item_ids, funnel.Trace())
     named = [dict(zip(site.plans.features.names, row, strict=True)) for row in page.features.tolist()]
     items = [item | {"features": features} for item, features in zip(page.items, named, strict=True)]
     return {item["item_id"]: item["features"] for item in comparable(items)}

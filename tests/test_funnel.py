@@ -366,7 +366,7 @@ for person in (Person(), site.person(events[0]), site.person(*events, past=past)
     site.page(person, n=100)
     query, lists = Query(person, site.plans.plan(HOME, None), NOW), Lists(site.world.hot_lists)
     for given in ([], ["v1", "v199", "unknown"]):
-        related.ordered(*funnel.prepare(query, site.world, admits_seen=True), given, Trace())
+        related.ordered(*funnel.prepare(query, site.world), given, Trace())
     lists.want("list", np.ones(1, np.int64))
     related.similar(query, site.world, "v1", lists, Lists(site.world.live_lists))
     person.state.with_entries(served_entries(list(range(1, 600)), NOW, None)).folded_up(NOW, DAY)

@@ -36,20 +36,21 @@ CONFIG = {
         **{name: {"trained": False} for name in ("positive", "long_watch", "conversion")},
     },
     "samples": {"grace_seconds": 0},
-    "training": {"min_positives": 50, "trees": 20, "depth": 3, "holdout": 0.3},
+    "training": {"min_positives": 50, "trees": 20, "depth": 3, "learning_rate": 0.2, "holdout": 0.3},
     "online": {"pull_seconds": 0.1, "bits": 14, "alpha": 0.3},
     "feed": {"display": {"fresh_slots": []}},
 }
 
 
 def old_log(days=3, users=120):
-    rng, events = random.Random(0), []
+    """Red items are shown less, so they are no more popular, and the formula cannot find them."""
+    rng, events, (plain, red) = random.Random(0), [], (list(ITEMS)[::2], list(ITEMS)[1::2])
     for day in range(days):
         for user in range(users):
             at = (MIDNIGHT - timedelta(days=day)).timestamp() + rng.randrange(80_000)
-            for item in rng.sample(list(ITEMS), 10):
+            for item in rng.sample(rng.sample(red, 2) + rng.sample(plain, 8), 10):
                 shown = {"user_id": f"old{day}-{user}", "item_id": item, "type": "impression", "time": (at := at + 5)}
-                is_clicked = rng.random() < (0.6 if ITEMS[item]["red"] else 0.1)
+                is_clicked = rng.random() < (0.7 if ITEMS[item]["red"] else 0.2)
                 events += [shown, shown | {"type": "click"}][: 1 + is_clicked]
     return events
 
@@ -90,7 +91,8 @@ def first(shared_home):
 @pytest.fixture(scope="module")
 def api(first):
     home, _ = first
-    arms = {"pinned": {"share": 0, "feed": {"ranker": 1}}, "untrained": {"share": 0, "feed": {"ranker": "formula"}}}
+    feeds = {"pinned": {"ranker": 1}, "untrained": {"ranker": "formula"}, "trees": {"scorer": "trees"}}
+    arms = {name: {"share": 0, "feed": feed} for name, feed in feeds.items()}
     home.configure(**CONFIG, experiments={"rankers": {"arms": arms}})
     with Api(home) as api:
         yield api
@@ -125,7 +127,7 @@ def test_the_first_night_gives_a_ranked_feed_from_the_log(first, api):
     assert "model" not in versions(api, arm="untrained")
     ranked = api.post("rank", {"user_id": "newcomer", "item_ids": ["v0", "v1"], "dry_run": True})
     assert (ids(ranked), ranked["versions"]["model"]) == (["v1", "v0"], "1")
-    assert [item["score"] for item in ranked["items"]] == pytest.approx([0.6, 0.1], abs=0.08)
+    assert [item["score"] for item in ranked["items"]] == pytest.approx([0.7, 0.2], abs=0.12)
 
 
 def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first):
@@ -133,7 +135,7 @@ def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first):
     scores = home.json("backtest", "--lag", "60s")
     click = scores["feed"]["objectives"]["click"]
     assert click["impressions"] == 1200
-    assert all(0.74 < click[scorer]["auc"] < 0.83 for scorer in ("linear", "trees", "online"))  # the truth gives 0.78
+    assert all(0.65 < click[scorer]["auc"] < 0.74 for scorer in ("linear", "trees", "online"))  # the truth gives 0.69
     assert scores["feed"]["mean_prediction"] == pytest.approx(scores["feed"]["rate"], rel=0.1)
 
 
@@ -198,7 +200,7 @@ def test_xgboost_spark_grows_the_trees_in_two_tasks(api, second, monkeypatch):
     assert (report["version"], report["champion"]) == (3, 3)
     assert report["metrics"]["click.trees.auc"] == pytest.approx(report["metrics"]["click.linear.auc"], abs=0.05)
     eventually(lambda: versions(api)["model"] == "3")
-    assert (share_of("round", api), "online" in versions(api)) == (1, False)
+    assert (share_of("round", api, arm="trees"), "online" in versions(api)) == (1, False)
 
 
 def test_a_rollback_moves_the_api_and_the_alias_and_holds_learning(api, second):

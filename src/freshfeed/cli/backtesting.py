@@ -2,11 +2,13 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from freshfeed.cli.shell import AsJson, instant_of, print_json, print_table, say, spark_for
+from freshfeed.cli.training import print_predictions
+from freshfeed.config.feed import Scorer
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed import MAX_ITEMS
 
@@ -47,6 +49,9 @@ def backtest(
     print(f"\n{scores['feed']['requests']:,} requests. The feed's hits, by the sources that found them:")
     sources = scores["feed"]["sources"].items()
     print_table(["source", "hits", "alone"], [[name, each["hits"], each["unique_hits"]] for name, each in sources])
+    for goal, scored in scores["feed"].get("objectives", {}).items():
+        print(f"\n{scored['impressions']:,} logged impressions:")
+        print_predictions(goal, {scorer: scored[scorer] for scorer in get_args(Scorer)})
 
 
 def _seconds(text: str) -> float:

@@ -6,6 +6,8 @@ import typer
 
 from freshfeed.cli.shell import AsJson, print_json, print_table, say, spark_for, step
 
+_METRICS = ("auc", "log_loss", "mean_prediction", "rate")
+
 
 def train(
     context: typer.Context,
@@ -22,15 +24,19 @@ def train(
     if as_json:
         print_json(report)
         return
-    metrics, names = report["metrics"], ("auc", "log_loss", "mean_prediction", "rate")
-    rows = [
-        [
-            goal,
-            scorer,
-            *(f"{metrics[key]:.4f}" if (key := f"{goal}.{scorer}.{name}") in metrics else "" for name in names),
-        ]
-        for goal in report["objectives"]
-        for scorer in ("linear", "trees")
-    ]
-    print_table(["on the holdout", "", *names], rows)
+    metrics = report["metrics"]
+    print(f"On the latest {metrics['holdout']:,.0f} samples:")
+    for goal in report["objectives"]:
+        scorers = ("linear", "trees")
+        print_predictions(
+            goal, {each: {name: metrics.get(f"{goal}.{each}.{name}") for name in _METRICS} for each in scorers}
+        )
     print(f"\n{job.told(report)}")
+
+
+def print_predictions(goal: str, scorers: dict[str, dict[str, float | None]]) -> None:
+    rows = [
+        [scorer, *("" if each[name] is None else f"{each[name]:.4f}" for name in _METRICS)]
+        for scorer, each in scorers.items()
+    ]
+    print_table([goal, *_METRICS], rows)

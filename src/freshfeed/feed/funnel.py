@@ -56,12 +56,12 @@ class Page(NamedTuple):
     features: Floats  # of the items that are no pins
 
 
-def prepare(query: Query, world: World, admits_seen: bool = False) -> tuple[Scope, dict[str, list[str]]]:
+def prepare(query: Query, world: World) -> tuple[Scope, dict[str, list[str]]]:
     """What the sources will read, and the names of the lists that each source needs."""
     person = query.person
     entries = person.state.entries
     group = person.group(world.settings.popular.group_by)
-    gate, profile = gate_for(query, world, None if admits_seen else entries), profile_of(query, world, entries)
+    gate, profile = gate_for(query, world, entries), profile_of(query, world, entries)
     scope = Scope(query, world, gate, profile, Lists(world.hot_lists), Lists(world.live_lists), group)
     want_last_lists(world, profile, scope.live_lists)
     sources = query.plan.feed.sources.items()

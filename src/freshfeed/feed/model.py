@@ -14,7 +14,7 @@ from freshfeed.models.forest import Floats
 from freshfeed.models.ranker import chances, inputs_of
 from freshfeed.models.serving import Model
 
-_SMALLEST = 1e-30
+_SMALLEST = 1e-300
 _ABOVE = 1.5  # an item that is lifted all the way scores this many times the best
 
 

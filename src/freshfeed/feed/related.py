@@ -66,7 +66,7 @@ def similar(query: Query, world: World, item_id: str, nightly: Lists, live: List
 
 def ordered(scope: Scope, needs: dict[str, list[str]], item_ids: list[str], trace: Trace) -> Page:
     """Ranks the caller's own candidates. Seen items stay, since a search must find them; forbidden ones go."""
-    items, gate, item_ids = scope.world.items, scope.gate, list(dict.fromkeys(item_ids))
+    items, gate, item_ids = scope.world.items, gate_for(scope.query, scope.world, None), list(dict.fromkeys(item_ids))
     hashes = np.array([id_hash(each) for each in item_ids], np.int64)
     rows = find_each(items.arrays.row_of, hashes)
     allowed = rows[admitted(items.arrays, gate, rows.astype(np.int32))]

@@ -22,7 +22,7 @@ class Model(NamedTuple):
     versions: dict[str, str]  # for the answer
 
     @classmethod
-    def of(cls, ranker: Ranker, online: Floats, columns: Sequence[Column], **versions: str) -> "Model":
+    def of(cls, ranker: Ranker, online: Floats, columns: Sequence[Column], /, **versions: str) -> "Model":
         """Raises if one of the ranker's features is missing or has changed."""
         places = ranker.places_in(columns)
         return cls(ranker, online, places, ~np.isin(np.arange(len(columns)), places), versions)

@@ -107,7 +107,7 @@ class Answers:
 
     async def rank(self, body: RankBody, view: View) -> Json:
         query, is_stale = await self._query(body, view, categories=body.categories)
-        (scope, needs), trace = funnel.prepare(query, view.world, admits_seen=True), Trace()
+        (scope, needs), trace = funnel.prepare(query, view.world), Trace()
         await self._fetch(scope.lists, scope.live_lists, view, query)
         page = related.ordered(scope, needs, body.item_ids, trace)
         answer = _answer(query, view, page.items, page.is_fallback, is_stale or bool(trace.skipped))

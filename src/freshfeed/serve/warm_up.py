@@ -52,7 +52,7 @@ def warm_up() -> None:
     scope.lists.supply([None] * len(scope.lists.missing))
     funnel.page(scope, funnel.still_admitted(scope, funnel.rank(scope, needs, funnel.Trace())))
     funnel.rank(*funnel.prepare(Query(Person(), plan, _NOW, n=100), world), funnel.Trace())
-    related.ordered(*funnel.prepare(query, world, admits_seen=True), ["1", "unknown"], funnel.Trace())
+    related.ordered(*funnel.prepare(query, world), ["1", "unknown"], funnel.Trace())
     related.similar(query, world, "1", Lists(world.hot_lists), Lists(world.live_lists))
 
 

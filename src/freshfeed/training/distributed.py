@@ -1,5 +1,6 @@
 """Growing the trees on a cluster, through `xgboost.spark`, from more samples than the driver holds."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,8 @@ from xgboost.spark import SparkXGBClassifier
 from freshfeed.models.samples import Samples
 from freshfeed.training.arrays import samples_of
 from freshfeed.training.fit import Task, matrix_of
+
+logging.getLogger("XGBoost-PySpark").setLevel(logging.WARNING)
 
 
 def boost_on_spark(rows: DataFrame, workers: int, held: Samples, task: Task) -> xgboost.Booster:
@@ -27,8 +30,7 @@ def boost_on_spark(rows: DataFrame, workers: int, held: Samples, task: Task) -> 
 
     earlier = rows.where(F.col("closed") <= float(held.facts["closed"].max()))
     parameters = {name: value for name, value in task.parameters.items() if name != "objective"}  # which it sets
-    classifier = SparkXGBClassifier(num_workers=workers, weight_col="weight", n_estimators=task.trees, **parameters)
-    booster: xgboost.Booster = classifier.fit(
-        earlier.mapInArrow(decode, "features array<float>, label int, weight float")
-    ).get_booster()
+    parameters |= {"n_estimators": task.trees, "num_workers": workers, "weight_col": "weight", "verbose": False}
+    decoded = earlier.mapInArrow(decode, "features array<float>, label int, weight float")
+    booster: xgboost.Booster = SparkXGBClassifier(**parameters).fit(decoded).get_booster()
     return booster

@@ -21,7 +21,7 @@ from freshfeed.models.ranker import CHUNK, EDGES, Card, Goal, Origin, Ranker, ch
 from freshfeed.models.samples import Samples
 
 _GLANCE = 100_000  # samples that settle a quantile or nine weights
-_LINEAR = ftrl.Rates(alpha=0.02, beta=1, l1=0, l2=1)
+_LINEAR = ftrl.Rates(alpha=0.1, beta=1, l1=0, l2=1)
 _PULL = 20  # of the configured formula on the learnt one, which keeps the weight of a feature that never varied
 
 
@@ -96,7 +96,10 @@ def _goal(samples: Samples, name: str, settings: Settings) -> Goal:
 
 
 def _parameters(features: Sequence[Column], settings: Settings) -> dict[str, Any]:
-    """The position, which comes last, gets trees of its own. So the order does not depend on the one that is served."""
+    """The position, which comes last, gets trees of its own. So the order does not depend on the one that is served.
+
+    Columns are not sampled: a tree without the position would credit its clicks to what the last ranker put first.
+    """
     config, uses = settings.training, [column.use for column in features if column.use != Use.ID]
     return {
         "objective": "binary:logistic",
@@ -104,7 +107,6 @@ def _parameters(features: Sequence[Column], settings: Settings) -> dict[str, Any
         "learning_rate": config.learning_rate,
         "min_child_weight": 10,
         "reg_lambda": 20,
-        "colsample_bynode": 0.5,
         "monotone_constraints": str((*[int(use == Use.RISING) for use in uses], 0)),
         "interaction_constraints": json.dumps([list(range(len(uses))), [len(uses)]]),
     }

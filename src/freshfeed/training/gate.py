@@ -48,9 +48,9 @@ def contest(
         return Contest(learner, boosters, metrics, False, "Too few later pages have both a positive and a negative.")
     metrics["gate"], has_won, figures = own.mean(), True, []
     for (name, rival), theirs in zip(rivals.items(), others, strict=True):
-        # A fresher model of the same kind needs no proof. Any other must win by more than the standard error.
+        # A fresher model of the same kind needs no proof. Any other must win by two standard errors.
         is_alike = rival is not None and rival.card.origin == origin
-        doubt = 0 if is_alike else np.std(own - theirs, ddof=1) / np.sqrt(len(own))
+        doubt = 0 if is_alike else 2 * np.std(own - theirs, ddof=1) / np.sqrt(len(own))
         metrics[f"gate_{name}"], has_won = theirs.mean(), has_won and own.mean() > theirs.mean() + doubt
         figures.append(f"{theirs.mean():.4f}{f' ± {doubt:.4f}' if doubt else ''} for the {name}")
     reason = f"On later pages its AUC is {own.mean():.4f}, against {' and '.join(figures)}."
