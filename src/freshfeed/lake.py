@@ -105,7 +105,7 @@ SERVED_FEATURES = Table(
     keep_days=1,
 )
 SAMPLES = Table(
-    "samples",
+    lake_format.SAMPLES,
     "request_id string, item_id string, window_minutes double, user_id string, time timestamp, closed timestamp, "
     "route string, scene string, position int, score float, arms map<string,string>, versions map<string,string>, "
     "shown boolean, clicked boolean, watched double, converted boolean, amount double, "
@@ -118,6 +118,7 @@ ARCHIVED = Table(lake_format.ARCHIVED, "topic string, topic_id string, partition
 MODELS = Table(lake_format.MODELS, "model binary, version long", partition="version")
 CHAMPION = Table(lake_format.CHAMPION, "version long", keep_days=1)
 ONLINE = Table("online", "model binary", keep_days=1)
+MONITORING = Table(lake_format.MONITORING, "time timestamp", keep_days=1)
 EXCLUSIONS = Table(
     "exclusions",
     "id string, kind string, start timestamp, end timestamp, condition string, blocks boolean, note string, "

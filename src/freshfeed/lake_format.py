@@ -7,7 +7,7 @@ from freshfeed.errors import FreshfeedError
 FORMAT_KEY, FORMAT = "freshfeed.format", 1
 STAMP_KEY = "freshfeed.stamp"
 ITEMS, POOL, HOT_LISTS, BLOCKS = "items", "pool", "hot_lists", "blocks"
-MODELS, CHAMPION = "models", "champion"
+MODELS, CHAMPION, SAMPLES, MONITORING = "models", "champion", "samples", "monitoring"
 EDITS, PUBLISHED, ARCHIVED = "edits", "published", "archived"
 # The stamp of `published` is the live version's entry, and these: the other versions' entries; how much of the topic
 # `changes` is in the pinned blocks; the time of the last vacuum; and a rollback's marks, of which a release clears one.

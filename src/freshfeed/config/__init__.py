@@ -36,7 +36,7 @@ from freshfeed.config.learning import (
 from freshfeed.config.section import Folder, Name, Section, Weight, problems
 from freshfeed.config.serving import Kafka, Pool, Seen, Serve
 from freshfeed.config.streaming import Stream
-from freshfeed.config.supervision import Alerts, Schedule, Watchdog
+from freshfeed.config.supervision import Alerts, Monitoring, Schedule, Watchdog
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import RATING_SCALES
 
@@ -182,6 +182,7 @@ class Settings(
     jars: Jars = Jars()
     watchdog: Watchdog = Watchdog()
     schedule: Schedule = Schedule()
+    monitoring: Monitoring = Monitoring()
     alerts: Alerts = Alerts()
 
     @model_validator(mode="after")

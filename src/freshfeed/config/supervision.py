@@ -1,11 +1,13 @@
-"""The settings of `freshfeed up`: its watchdog, its schedule and its alerts."""
+"""The settings of `freshfeed up`: its watchdog, its schedule, what is monitored, and its alerts."""
 
-from typing import Self
+from typing import Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
 from freshfeed.config.section import Section
+
+Fault = Literal["coverage", "drift", "calibration", "orphans", "stopped", "refused"]
 
 
 class Watchdog(Section):
@@ -23,12 +25,32 @@ class Schedule(Section):
     )
     retry_seconds: PositiveFloat = Field(300, description="The pause after a failure. It doubles with each.")
     max_hours: PositiveFloat = Field(12, description="A run that takes longer is ended, and has failed.")
+    max_training_hours: PositiveFloat = Field(2, description="The same for a run of `train` between the nights.")
 
     @field_validator("at", mode="before")
     @classmethod
     def _as_written(cls, given: object) -> object:
         """YAML reads 14:30 as a number in base 60."""
         return f"{given // 60}:{given % 60:02}" if isinstance(given, int) and given >= 60 else given
+
+
+class Monitoring(Section):
+    every_minutes: PositiveFloat | None = Field(5, description="Between the stream's checks. `null`: none.")
+    window_minutes: PositiveFloat = Field(60, le=1440, description="What is recent. A small site needs more.")
+    days: int = Field(7, ge=1, le=28, description="Earlier days, whose same hours are the reference.")
+    min_samples: PositiveInt = Field(1000, description="A window with fewer is compared with no other.")
+    max_samples: PositiveInt = Field(5000, description="About this many are drawn from each window.")
+    max_coverage_loss: float = Field(0.75, gt=0, le=1, description="The share of its coverage that a feature may lose.")
+    max_psi: PositiveFloat = Field(0.5, description="A larger PSI alerts, if it is also three times the usual one.")
+    max_miscalibration: float = Field(2, gt=1, description="The factor by which a mean prediction may miss the rate.")
+    max_orphan_share: float = Field(0.5, gt=0, le=1, description="Of the clicks that name a request.")
+    alerts: list[Fault] = Field(list(get_args(Fault)), description="The faults that count. All figures are shown.")
+
+    @model_validator(mode="after")
+    def _draws_enough(self) -> Self:
+        if self.max_samples < 2 * self.min_samples:
+            raise ValueError("max_samples must be at least twice min_samples, since the draw is by chance")
+        return self
 
 
 class Alerts(Section):

@@ -20,6 +20,7 @@ from freshfeed.feed.rules import Edit
 from freshfeed.live.records import json_schema
 from freshfeed.serve import metrics
 from freshfeed.serve.bodies import Answer, FeedBody, RankBody, Receipt, Removal, RuleBody, SimilarQuery
+from freshfeed.serve.gauges import Gauges
 from freshfeed.serve.guard import ADMIN, Guard
 from freshfeed.serve.intake import MAX_RECORDS
 from freshfeed.serve.producer import KafkaDownError
@@ -65,6 +66,7 @@ def create_app(wiring: Wiring) -> ASGIApp:
     app.router.route_class = _Route
     for add in (_add_answers, _add_probes, _add_intake, _add_admin):
         add(app, worker)
+    _add_metrics(app, Gauges(wiring.settings, wiring.folder))
     for error in (FreshfeedError, RequestValidationError, KafkaDownError, ClientDisconnect):
         app.add_exception_handler(error, _refuse)
     description = app.openapi()
@@ -142,13 +144,15 @@ def _add_probes(app: FastAPI, worker: Worker) -> None:
         view = worker.viewer.view()
         return _json({"status": "ready", "items": len(view.world.items), "versions": view.versions})
 
-    @app.get("/metrics", response_class=Response)
-    async def prometheus() -> Response:
-        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
     @app.get("/")
     async def index() -> Response:
         return _json({"name": app.title, "version": app.version, "openapi": app.openapi_url})
+
+
+def _add_metrics(app: FastAPI, gauges: Gauges) -> None:
+    @app.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        return Response(metrics.exposition() + gauges.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 def _json(body: Any, status: int = 200) -> Response:

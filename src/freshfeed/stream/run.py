@@ -15,6 +15,7 @@ from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
 from freshfeed.stream.learning import OnlineLearning
 from freshfeed.stream.live import LiveQuery
+from freshfeed.stream.monitor import Monitor
 
 QUERIES = ("live", "archive", "inputs", "samples")
 STOP_SECONDS = 3
@@ -37,8 +38,7 @@ def run_stream(
     if "inputs" in queries:
         chosen |= {f"input-{name}": partial(follow_input, spark, settings, name, say) for name in settings.topic_inputs}
     if "samples" in queries:
-        learn = OnlineLearning(spark, settings, say).step if settings.online.enabled else None
-        chosen["samples"] = Labeller(spark, settings, say, learn).follow
+        chosen["samples"] = Labeller(spark, settings, say, _after_slice(spark, settings, say)).follow
     if not chosen:
         raise FreshfeedError("No input names a topic, so there is nothing to read.")
     stop = stopping or _set_by_signal()
@@ -58,6 +58,18 @@ def run_stream(
             spark.sparkContext.cancelJobsWithTag("freshfeed-live")
     for each in running:
         each.result()
+
+
+def _after_slice(spark: SparkSession, settings: Settings, say: Say) -> Callable[[], None]:
+    learning = OnlineLearning(spark, settings, say) if settings.online.enabled else None
+    monitor = Monitor(spark, settings, say)
+
+    def step() -> None:
+        if learning:
+            learning.step()
+        monitor.step()
+
+    return step
 
 
 def _set_by_signal() -> threading.Event:
