@@ -1,4 +1,4 @@
-"""Small processes in place of `serve`, `stream` and `nightly`, and an `up` that runs them on the real servers."""
+"""Small processes for `serve`, `stream`, `nightly` and `train`, and an `up` that runs them on the real servers."""
 
 import http.server
 import os
@@ -62,7 +62,7 @@ def main(name, *options):
         from freshfeed.supervision.up import run
 
         run(load_settings(), COMMAND, 0, print)
-    else:  # the folder whose file `error` says how `nightly` ends
+    else:  # the folder whose file `error` says how `nightly` or `train` ends
         time.sleep(0.05)
         with Path(name, "runs").open("a") as runs:
             print(*options, os.nice(0), file=runs)

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import shutil
 import signal
 import socketserver
@@ -31,12 +32,16 @@ from freshfeed.lake_format import FORMAT, FORMAT_KEY, STAMP_KEY
 from freshfeed.supervision.alerts import Incidents
 from freshfeed.supervision.children import Child, stop_leftovers
 from freshfeed.supervision.health import WELL, failing, waiting
+from freshfeed.supervision.job import run_jobs
 from freshfeed.supervision.keeper import Context, Keeper, Part
 from freshfeed.supervision.notes import Note
 from freshfeed.supervision.schedule import BUSY, NOTHING_NEW, Schedule, due_day
+from freshfeed.supervision.trainer import HELD, TOO_FEW, Trainer
 
 QUICK = {"check_seconds": 0.01, "stall_seconds": 0.2, "start_seconds": 0.2, "backoff_seconds": 0.01}
 TODAY = datetime.now(UTC).date()
+MIDNIGHT = datetime(TODAY.year, TODAY.month, TODAY.day, tzinfo=UTC)
+HOURLY = "train --no-replay"
 
 
 def write_table(settings, name, columns, stamp=None, **options):
@@ -274,17 +279,31 @@ class Nights:
             write_table(self.bench.settings, "events", columns, partition_by=["day"])
 
     def restart(self):
-        self.schedule = Schedule(self.bench.settings, [*COMMAND, self.bench.folder], lambda: None, self.bench.context)
+        given = self.bench.settings, [*COMMAND, self.bench.folder], self.bench.context
+        self.trainer = Trainer(*given)
+        self.schedule = Schedule(*given, self.trainer.take_over)
 
-    def look(self, hours, error=""):
-        """What is run so many hours after the last midnight: a day counted from today, "first", or None."""
+    def store_samples(self, rows, days_ago=0):
+        columns = {"key": range(rows), "day": [TODAY - timedelta(days_ago)] * rows}
+        write_table(self.bench.settings, "samples", columns, partition_by=["day"])
+
+    def run(self, job, hours, error):
+        """The words of what it runs so many hours after the last midnight."""
         runs = self.bench.folder / "runs"
         runs.write_text("")
         (self.bench.folder / "error").write_text(error)
-        self.schedule.look(datetime(TODAY.year, TODAY.month, TODAY.day, tzinfo=UTC) + timedelta(hours=hours))
-        if not (words := runs.read_text().split()):
+        job.look(MIDNIGHT + timedelta(hours=hours))
+        if words := runs.read_text().split():
+            assert int(words.pop()) >= 10  # its niceness
+        return words
+
+    def train(self, hours, error=""):
+        return " ".join(self.run(self.trainer, hours, error))
+
+    def look(self, hours, error=""):
+        """What is run so many hours after the last midnight: a day counted from today, "first", or None."""
+        if not (words := self.run(self.schedule, hours, error)):
             return None
-        assert int(words[-1]) >= 10  # its niceness
         return (date.fromisoformat(words[2]) - TODAY).days if "--date" in words else "first"
 
     @property
@@ -310,9 +329,7 @@ def test_a_failed_night_is_retried_with_back_off_and_alerted_once(bench):
 def test_a_night_that_hangs_is_ended(bench):
     bench.configure(schedule={"max_hours": 1e-5})
     Nights(bench, published=-2, events=[-1])
-    Schedule(bench.settings, ["sh", "-c", "sleep 60"], lambda: None, bench.context).look(
-        datetime.now(UTC) + timedelta(1)
-    )
+    Schedule(bench.settings, ["sh", "-c", "sleep 60"], bench.context, print).look(datetime.now(UTC) + timedelta(1))
     assert "schedule.max_hours" in bench.heard("Alert")[0]
 
 
@@ -343,9 +360,78 @@ def test_empty_inputs_a_hold_and_a_run_by_hand_are_no_faults(bench):
     assert (nights.outcome, bench.heard("Alert")) == ("held", [])
 
 
-def test_the_schedule_knows_what_nightly_says():
-    source = "".join(path.read_text() for path in Path(freshfeed.__file__).parent.glob("batch/*.py"))
-    assert [words for words in NOTHING_NEW if words not in source] == []
+def test_the_schedule_knows_what_nightly_and_train_say():
+    folders = [Path(freshfeed.__file__).parent / name for name in ("batch", "backtest", "training")]
+    source = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
+    assert [words for words in (*NOTHING_NEW, *TOO_FEW, HELD) if words not in source] == []
+
+
+def test_training_runs_hourly_on_enough_new_samples(bench):
+    nights = Nights(bench)
+    assert nights.train(1) == ""
+    for rows, days_ago in ((599, 0), (700, 8)):
+        nights.store_samples(rows, days_ago)
+        assert nights.train(1) == ""
+    nights.store_samples(600)
+    assert nights.train(1) == HOURLY
+    nights.store_samples(700)
+    nights.restart()
+    assert [nights.train(hours) for hours in (1.9, 2.1)] == ["", HOURLY]
+    nights.store_samples(700)  # a commit without new rows
+    assert nights.train(4) == ""
+    nights.store_samples(800)
+    by_hand = {"last_run": {"time": MIDNIGHT.timestamp() + 3.5 * 3600}}
+    write_table(bench.settings, "champion", {"version": [1]}, by_hand)
+    assert [nights.train(hours) for hours in (4.4, 4.6)] == ["", HOURLY]
+
+
+def test_training_that_is_off_held_or_short_of_samples_is_no_fault(bench):
+    nights = Nights(bench)
+    nights.store_samples(600)
+    for table in ("champion", "published"):
+        write_table(bench.settings, table, {"version": [1]}, {"held": True})
+        assert nights.train(1) == ""
+        write_table(bench.settings, table, {"version": [1]})
+    assert nights.train(1, "Error: Training is held by a rollback.") == HOURLY
+    assert [nights.train(hours, "Error: The served pages have too few samples.") for hours in (3, 5)] == [HOURLY, ""]
+    nights.store_samples(700)
+    bench.configure(training={"every_minutes": None})
+    nights.restart()
+    assert (nights.train(9), bench.heard("Alert")) == ("", [])
+
+
+def test_failed_training_is_retried_and_alerted_once(bench):
+    nights = Nights(bench)
+    nights.store_samples(600)
+    runs = [nights.train(1 + minutes / 60, "Error: MLflow failed.") for minutes in (0, 4, 6, 15, 17)]
+    assert runs == [HOURLY, "", HOURLY, "", HOURLY]
+    assert ["MLflow failed. See" in text and "train.log" in text for text in bench.heard("Alert")] == [True]
+    assert (nights.train(1.7), len(bench.heard("Recovered"))) == (HOURLY, 1)
+
+
+@pytest.mark.parametrize(("champion", "again"), [([], "train"), ([{"version": 1, "at": 0}], HOURLY)])
+def test_a_night_that_published_but_failed_to_train_only_trains_again(bench, champion, again):
+    bench.configure(training={"every_minutes": None})
+    write_table(bench.settings, "champion", {"version": [1]}, {"history": champion})
+    nights = Nights(bench, published=-2, events=[-1])
+    assert nights.look(3, "Day\npublish: done\nError: MLflow failed.") == -1
+    assert (nights.train(3.01), nights.look(4), nights.outcome) == ("", None, "published")
+    assert (list(bench.context.incidents.open_now()), bench.heard("Recovered")) == (["train"], [])
+    nights.restart()
+    assert [nights.train(4), nights.train(9), bench.context.incidents.open_now()] == [again, "", {}]
+
+
+def test_training_waits_for_the_servers_and_the_night_and_has_a_time_limit(bench):
+    bench.configure(schedule={"at": "00:00", "max_hours": 1e-4, "max_training_hours": 1e-5})
+    Nights(bench, published=-2, events=[-1]).store_samples(600)
+    given, down = (bench.settings, ["sh", "-c", "sleep 60"], bench.context), ["Kafka"]
+    bench.run(lambda: run_jobs([Schedule(*given, print), Trainer(*given)], lambda: "".join(down), bench.context))
+    time.sleep(0.1)
+    assert bench.said == []
+    down.clear()
+    eventually(lambda: len(bench.heard("Alert")) == 2)
+    steps = [re.search(r"Running `\w+|schedule\.\w+", text)[0] for text in bench.said if "Alert" not in text]
+    assert steps == ["Running `nightly", "schedule.max_hours", "Running `train", "schedule.max_training_hours"]
 
 
 def test_the_time_may_be_written_as_yaml_reads_it(tmp_path):

@@ -34,6 +34,10 @@ class Incidents:
             if self._open.pop(part, None):
                 self._tell(part, "closed", f"Recovered: {text}")
 
+    def open_now(self) -> dict[str, str]:
+        with self._lock:
+            return {part: each["text"] for part, each in self._open.items()}
+
     def deliver(self, stopping: Event) -> None:
         """In a thread of its own, so that a slow receiver delays no restart. What is left goes at the next `up`."""
         while not stopping.wait(0.1):

@@ -1,23 +1,19 @@
 """Running `nightly` once a night: late if a night was missed, again if it fails, and not if it has nothing to do."""
 
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 
 from freshfeed.config import Settings
 from freshfeed.lake_format import PUBLISHED
-from freshfeed.serve.lake_reader import LakeReader
-from freshfeed.supervision.children import Child, Exit
 from freshfeed.supervision.health import cause_of
-from freshfeed.supervision.keeper import TICK_SECONDS, Context
-from freshfeed.supervision.notes import Note
+from freshfeed.supervision.job import Job
+from freshfeed.supervision.keeper import Context
 
-NICE = 10
 RECENT_DAYS = 7  # a log whose unpublished events are all older is an old export
 # What `nightly` says when the log has nothing for it, which no retry mends; and when someone else is running it.
 NOTHING_NEW = ("The log has no events", "No events came after", "No event up to", "No item has a positive")
 BUSY = "Another `nightly`"
+HAS_PUBLISHED = "\npublish: "  # its line for that job, after which it only trains
 
 
 def due_day(now: datetime, at: str) -> date:
@@ -26,52 +22,35 @@ def due_day(now: datetime, at: str) -> date:
     return (now - timedelta(days=1, hours=hours, minutes=minutes)).date()
 
 
-class Schedule:
+class Schedule(Job):
+    name, title, note, limit = "nightly", "The nightly run", "night", "max_hours"
+
     def __init__(
-        self, settings: Settings, command: Sequence[str], outage: Callable[[], str | None], context: Context
+        self, settings: Settings, command: Sequence[str], context: Context, on_untrained: Callable[[str, float], None]
     ) -> None:
-        self._settings, self._command, self._outage, self._context = settings, command, outage, context
-        self._lake, self._note = LakeReader(settings), Note(settings.home, "night")
-        self._last = self._note.read()
-        self._child: Child | None = None
-        self._failures, self._retry_at = 0, 0.0
-        self._is_first_look = True
-
-    def run(self) -> None:
-        stopping, pause = self._context.stopping, self._context.config.check_seconds
-        if not self._settings.schedule.at:
-            self._context.incidents.close("nightly", "The schedule is off.")
-        while self._settings.schedule.at and not stopping.is_set():
-            if self._outage():
-                stopping.wait(min(1, pause))
-            else:
-                self.look(datetime.now(UTC))
-                stopping.wait(pause)
-
-    def is_running(self) -> bool:
-        return bool((child := self._child) and child.pid())
-
-    def stop(self) -> None:
-        if self._child:
-            self._child.stop()
+        """`on_untrained` is told how and when a run failed that had already published."""
+        super().__init__(settings, command, context)
+        self._on_untrained, self._is_first_look = on_untrained, True
 
     def look(self, now: datetime) -> None:
-        """Run `nightly` if it is due."""
-        day = due_day(now, str(self._settings.schedule.at))
+        if not (at := self._settings.schedule.at):
+            self._context.incidents.close(self.name, "The schedule is off.")
+            return
+        day = due_day(now, at)
         if self._last.get("day") != str(day):
             self._failures, self._retry_at = 0, 0
-        elif self._last["outcome"] != "failed":
+        elif not self._has_failed:
             return
         try:
             options = self._options(day, now)
             if options is None:
-                if self._last.get("outcome") == "failed":
-                    self._record(day, "skipped", "has nothing left to do.")
+                if self._has_failed:
+                    self._record("skipped", "has nothing left to do.", now.timestamp(), day=str(day))
             elif now.timestamp() >= self._retry_at:
-                self._run(day, options, now)
+                self._run_night(str(day), options, now.timestamp())
         except Exception as error:  # whatever it is, the other parts must stay up
             if now.timestamp() >= self._retry_at:
-                self._fail(day, f"could not start. {cause_of(error)}", now.timestamp())
+                self._fail(f"could not start. {cause_of(error)}", now.timestamp(), day=str(day))
 
     def _options(self, day: date, now: datetime) -> list[str] | None:
         """None while there is nothing to do. That is asked anew at each look, as the archive may be catching up."""
@@ -93,41 +72,23 @@ class Schedule:
         events = self._lake.open("events")
         return [date.fromisoformat(each["day"]) for each in events.table.partitions()] if events else []
 
-    def _run(self, day: date, options: list[str], now: datetime) -> None:
-        context, hours, start = self._context, self._settings.schedule.max_hours, time.monotonic()
-        self._child = child = Child(context.home, "nightly", [*self._command, "nightly", *options], NICE)
-        context.say(f"Running `{' '.join(['nightly', *options])}`.")
-        child.start()
-        while not (ended := child.exit()):
-            if context.stopping.wait(TICK_SECONDS):
-                return
-            if time.monotonic() - start > hours * 3600:
-                ended = Exit(f"took longer than schedule.max_hours ({hours:g}). See {child.log}.", -1)
-                break
-        child.stop()
-        if not ended.code:
+    def _run_night(self, day: str, options: list[str], now: float) -> None:
+        ended, end = self._run(options, now)
+        if not ended:
+            return
+        if not ended.code or (self._settings.training.nightly and HAS_PUBLISHED in self._child.output()):
             published = self._lake.open(PUBLISHED)
             stamp = published.stamp if published else {}
             if stamp.get("held"):
-                self._record(day, "held", "published nothing, since a rollback holds publishing.")
+                self._record("held", "published nothing, since a rollback holds publishing.", end, day=day)
             else:
-                self._record(day, "published", f"is done, and version {stamp.get('version')} is live.")
+                done = "could not train, but" if ended.code else "is done, and"
+                self._record("published", f"{done} version {stamp.get('version')} is live.", end, day=day)
+            if ended.code:
+                self._on_untrained(ended.text, end)
         elif any(words in ended.text for words in NOTHING_NEW):
-            self._record(day, "skipped", f"found nothing new to publish. See {child.log}.")
+            self._record("skipped", f"found nothing new to publish. See {self._child.log}.", end, day=day)
         elif BUSY in ended.text:
-            self._retry_at = now.timestamp() + self._settings.schedule.retry_seconds
+            self._retry_at = now + self._settings.schedule.retry_seconds
         else:
-            self._fail(day, ended.text, now.timestamp() + time.monotonic() - start)
-
-    def _fail(self, day: date, text: str, now: float) -> None:
-        pause = self._settings.schedule.retry_seconds * 2**self._failures
-        self._failures, self._retry_at = self._failures + 1, now + pause
-        self._record(day, "failed", f"{text} It runs again in {pause:g} s.")
-
-    def _record(self, day: date, outcome: str, text: str) -> None:
-        text, incidents = f"The nightly run {text}", self._context.incidents
-        self._context.say(text)
-        self._last = {"day": str(day), "outcome": outcome, "detail": text, "time": time.time()}
-        with suppress(OSError):
-            self._note.write(**self._last)
-        (incidents.open if outcome == "failed" else incidents.close)("nightly", text)
+            self._fail(ended.text, end, day=day)

@@ -18,6 +18,7 @@ from freshfeed.state.progress import LIVE_TOPICS, Progress, read_progress
 from freshfeed.supervision.checks import check_api, is_rebuilding
 from freshfeed.supervision.health import WELL, Health, cause_of, failing, waiting
 from freshfeed.supervision.lag import archived
+from freshfeed.supervision.learning import current_report, model_facts
 from freshfeed.supervision.notes import Note, pid_file
 from freshfeed.supervision.servers import PROBE_SECONDS, Servers
 
@@ -53,6 +54,9 @@ class _Status:
             "live_lists": self._attempt(self._live_lists) if has_redis else None,
             "rejected": self._attempt(self._rejected),
             "last_night": Note(self._home, "night").read() or None,
+            "model": self._attempt(self._model),
+            "last_training": self._last_training(),
+            "monitoring": self._attempt(self._monitoring),
             "alerts": [
                 {"part": part} | each for part, each in Note(self._home, "alerts").read().get("open", {}).items()
             ],
@@ -123,6 +127,19 @@ class _Status:
             "age_seconds": _age(stamp["at"]) if "at" in stamp else None,
         }
         return facts | {"held": bool(stamp.get("held")), "in_redis": in_redis}
+
+    def _model(self) -> Json:
+        return model_facts(self._lake, self._servers.store() if self._redis == WELL else None)
+
+    def _last_training(self) -> Json | None:
+        noted = Note(self._home, "training").read()
+        return {name: noted[name] for name in ("outcome", "detail", "time")} if noted else None
+
+    def _monitoring(self) -> Json | None:
+        if not (found := current_report(self._settings, self._lake)):
+            return None
+        self._problems += found.faults.values()
+        return found.model_dump()
 
     def _live_lag(self) -> Json | None:
         if not self._progress:

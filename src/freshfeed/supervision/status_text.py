@@ -1,10 +1,11 @@
 """The status report as rows for a terminal."""
 
+import time
 from collections.abc import Iterator
 
 from freshfeed.supervision.status import Json
 
-MAX_REASONS = 10
+MAX_REASONS, MAX_FEATURES = 10, 3
 
 
 def rows(report: Json) -> Iterator[tuple[str, str]]:
@@ -40,8 +41,47 @@ def rows(report: Json) -> Iterator[tuple[str, str]]:
         yield "rejected", f"{sum(each['rows'] for each in rest):,} for other reasons"
     if night := report["last_night"]:
         yield "last night", f"{night['day']}: {night['detail']}"
-    yield from (("alert", alert["text"]) for alert in report["alerts"])
-    yield from (("problem", problem) for problem in report["problems"])
+    if report["model"]:
+        yield from _model(report["model"])
+    if (training := report["last_training"]) and training["outcome"] != "trained":
+        yield "training", f"{_ago(training['time'])}: {training['detail']}"
+    if report["monitoring"]:
+        yield from _monitoring(report["monitoring"])
+    alerts = [alert["text"] for alert in report["alerts"]]
+    yield from (("alert", alert) for alert in alerts)
+    yield from (("problem", problem) for problem in report["problems"] if problem not in alerts)
+
+
+def _model(model: Json) -> Iterator[tuple[str, str]]:
+    champion = f"version {model['version']}, promoted {_ago(model['promoted'])}" if model["version"] else "the formula"
+    yield "ranker", champion + ("; a rollback holds training" if model["held"] else "")
+    if run := model["last_run"]:
+        verdict = "promoted" if run["promoted"] else "not promoted"
+        yield "last trained", f"{_ago(run['time'])}: version {run['version']} was {verdict}. {run['reason']}"
+    if online := model["online"]:
+        snapshot = f"snapshot {online['snapshot']}" if online["snapshot"] else "no snapshot yet"
+        yield "online weights", f"{snapshot}; {online['passed']:,} passed, {online['held_back']:,} held back"
+
+
+def _monitoring(found: Json) -> Iterator[tuple[str, str]]:
+    compared = f"against {found['earlier_days']} earlier days" if found["earlier_days"] else "with nothing to compare"
+    yield "monitoring", f"{found['samples']:,} samples up to {_ago(found['time'])}, {compared}"
+    if features := found["features"]:
+        known = sum(each["coverage"] > 0 for each in features.values())
+        yield "coverage", f"{known} of {len(features)} features have values"
+    for title, key, form in (("most drift (PSI)", "psi", ".2f"), ("most outliers", "outliers", ".1%")):
+        if most := sorted(((each[key], name) for name, each in features.items() if each[key]), reverse=True):
+            yield title, ", ".join(f"{name} {value:{form}}" for value, name in most[:MAX_FEATURES])
+    for name, each in found["calibration"].items():
+        yield "calibration", f"{name}: {each['predicted']:.2%} predicted, {each['observed']:.2%} observed"
+    if events := found["events"]:
+        yield "recent events", ", ".join(f"{name} {each['count']:,}" for name, each in events.items())
+    if (clicks := found["clicks"])["named"]:
+        yield "orphan clicks", f"{clicks['orphans']:,} of {clicks['named']:,} with a request_id"
+
+
+def _ago(unix_time: float) -> str:
+    return f"{_span(max(time.time() - unix_time, 0))} ago"
 
 
 def _span(seconds: float | None) -> str:

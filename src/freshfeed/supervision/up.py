@@ -18,9 +18,12 @@ from freshfeed.supervision import notes
 from freshfeed.supervision.alerts import Incidents
 from freshfeed.supervision.checks import StreamCheck, check_api
 from freshfeed.supervision.children import Child, stop_leftovers
+from freshfeed.supervision.job import Job, run_jobs
 from freshfeed.supervision.keeper import TICK_SECONDS, Context, Keeper, Part
+from freshfeed.supervision.relay import relay_faults
 from freshfeed.supervision.schedule import Schedule
 from freshfeed.supervision.servers import Private, Servers
+from freshfeed.supervision.trainer import Trainer
 
 
 def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) -> None:
@@ -36,7 +39,8 @@ def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) 
             note.write(url=url)
             say(f"Starting; the logs are in {home / 'logs'}. The first time, this takes a while.")
             context = Context(home, settings.watchdog, Incidents(settings, say), say, Event())
-            schedule = Schedule(settings, command, servers.outage, context)
+            trainer = Trainer(settings, command, context)
+            schedule = Schedule(settings, command, context, trainer.take_over)
             api = Part(
                 "api",
                 "The API",
@@ -56,7 +60,7 @@ def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) 
                 wiring=servers.addresses,
             )
             try:
-                _supervise(schedule, [api, stream, *_server_parts(servers)], context, signals)
+                _supervise(settings, [schedule, trainer], [api, stream], servers, context, signals)
             finally:
                 note.delete()
         say("Stopped.")
@@ -70,16 +74,23 @@ def _server_parts(servers: Servers) -> list[Part]:
     ]
 
 
-def _supervise(schedule: Schedule, parts: list[Part], context: Context, signals: list[int]) -> None:
-    """The schedule stops first, and then the parts in their order, so that none loses what it needs to finish."""
-    with ThreadPoolExecutor(len(parts) + 2) as threads, ExitStack() as stops:
-        tasks = [threads.submit(context.incidents.deliver, context.stopping)]
+def _supervise(
+    settings: Settings, jobs: list[Job], own: list[Part], servers: Servers, context: Context, signals: list[int]
+) -> None:
+    """The jobs stop first, and then the parts in their order, so that none loses what it needs to finish."""
+    parts = [*own, *_server_parts(servers)]
+    with ThreadPoolExecutor(len(parts) + 3) as threads, ExitStack() as stops:
+        tasks = [
+            threads.submit(context.incidents.deliver, context.stopping),
+            threads.submit(relay_faults, settings, context),
+        ]
         for part in reversed(parts):
             tasks.append(threads.submit(Keeper(part, context).run))
             if part.process:
                 stops.callback(_stop, tasks[-1], part.process.stop, isinstance(part.process, Private))
-        tasks.append(threads.submit(schedule.run))
-        stops.callback(_stop, tasks[-1], schedule.stop, False)
+        tasks.append(threads.submit(run_jobs, jobs, servers.outage, context))
+        for job in jobs:
+            stops.callback(_stop, tasks[-1], job.stop, False)
         stops.callback(context.stopping.set)
         while not signals:
             for task in wait(tasks, TICK_SECONDS, FIRST_EXCEPTION).done:
