@@ -45,15 +45,16 @@ SERVED_MODEL = Model(version=1, origin="served")
 
 
 def window(days_ago, size=2000, rate=0.2, kept=1.0, **changed):
-    """`fans` grows from day to day, `hour` is the same on each, and `history` is a day old."""
+    """`fans` grows from day to day, `history` is a day old, and `popularity` has just had its first night."""
     rng = np.random.default_rng(days_ago)
     features = np.full((size, len(COLUMNS)), np.nan, np.float32)
     values = {
         "recall": rng.random(size),
         "duration": rng.lognormal(4, 1, size),
         "fans": rng.normal(1000 - 100 * days_ago, 60, size),
-        "hour": 9 + rng.random(size),
+        "hour": 9 + rng.random(size) / (1 if days_ago else 4),
         "author": rng.integers(50, size=size) + 50 * days_ago,
+        "popularity": 0 if days_ago else rng.random(size),
         "history": np.nan if days_ago > 1 else rng.random(size),
     }
     for name, each in (values | changed).items():
@@ -285,7 +286,7 @@ def test_a_report_reaches_status_the_gauges_and_the_alerts(tmp_path, ranker):
         assert shown["ranker"] == "version 1, promoted 10 min ago"
         assert shown["last trained"].endswith("version 2 was not promoted. It lost.")
         assert shown["online weights"] == "snapshot 20240301T10; 3 passed, 1 held back"
-        assert shown["most drift (PSI)"].startswith("fans")
+        assert shown["most drift (PSI)"].split()[::2] == ["popularity", "hour", "fans"]
         assert shown["calibration"].endswith("0.00% observed")
         assert shown["orphan clicks"] == "60 of 80 with a request_id"
 

@@ -41,7 +41,7 @@ class Monitoring(Section):
     min_samples: PositiveInt = Field(1000, description="A window with fewer is compared with no other.")
     max_samples: PositiveInt = Field(5000, description="About this many are drawn from each window.")
     max_coverage_loss: float = Field(0.75, gt=0, le=1, description="The share of its coverage that a feature may lose.")
-    max_psi: PositiveFloat = Field(0.5, description="A larger PSI alerts, if it is also three times the usual one.")
+    max_psi: PositiveFloat = Field(2, description="A larger PSI alerts, if it is also three times the usual one.")
     max_miscalibration: float = Field(2, gt=1, description="The factor by which a mean prediction may miss the rate.")
     max_orphan_share: float = Field(0.5, gt=0, le=1, description="Of the clicks that name a request.")
     alerts: list[Fault] = Field(list(get_args(Fault)), description="The faults that count. All figures are shown.")

@@ -40,8 +40,7 @@ def outlier_share(reference: Values, current: Values) -> float | None:
 
 
 def _known(values: Values) -> Values:
-    known: Values = values[~np.isnan(values)]
-    return known
+    return values[~np.isnan(values)]
 
 
 def _edges(reference: Values) -> Values:
@@ -54,4 +53,5 @@ def _edges(reference: Values) -> Values:
 
 def _shares(values: Values, edges: Values) -> Values:
     counts = np.bincount(np.searchsorted(edges, known := _known(values)), minlength=len(edges) + 1)
-    return np.append(counts, len(values) - len(known)) / len(values)
+    shares: Values = np.append(counts, len(values) - len(known)) / len(values)
+    return shares

@@ -54,7 +54,8 @@ def _drift(report: Report, config: Monitoring) -> Iterator[_Sign]:
         yield _Sign("drift", None)
     for name, each in report.features.items():
         is_lost = each.coverage < (each.usual_coverage or 0) * (1 - config.max_coverage_loss)  # told as coverage
-        if each.psi is not None and each.usual_psi is not None and not is_lost:
+        # One that never varied is in no model, and `hour` only tells when within the window the traffic came.
+        if each.psi and each.usual_psi and not is_lost and name != "hour":
             text = (
                 f"The feature {name} has drifted: its PSI is {each.psi:.2f}, and usually at most {each.usual_psi:.2f}."
             )
