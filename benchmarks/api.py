@@ -56,6 +56,11 @@ def metric(port: int, pattern: str) -> float:
     return sum(map(float, re.findall(rf"^freshfeed_{pattern}\S* (\S+)$", text, re.MULTILINE)))
 
 
+def explain(port: int, user: str | None) -> dict:
+    body = {"user_id": user, "explain": True, "dry_run": True}
+    return httpx.post(f"http://127.0.0.1:{port}/v1/feed", json=body, trust_env=False).json()
+
+
 def memory(process: psutil.Process) -> str:
     """Proportional set size, which splits a shared page among those who map it."""
     return f"{sum(each.memory_full_info().pss for each in [process, *process.children()]) / 2**20:,.0f} MB"
@@ -105,12 +110,14 @@ def measure(home: Path, is_live: bool) -> None:
 
         if is_live:
             subprocess.run([FRESHFEED, "--home", home, "rebuild"], check=True, capture_output=True, preexec_fn=unpin)
-            explained = {"json": {"explain": True, "dry_run": True}, "trust_env": False}
-            while not httpx.post(f"http://127.0.0.1:{port}/v1/feed", **explained).json()["items"][0]["counters"]:
+            while not explain(port, None)["items"][0]["counters"]:
                 time.sleep(0.5)
             time.sleep(20)  # for the system to write the new arrays out
 
         load(pages(cycle(users[:500])), 1000)
+        explained = [explain(port, user) for user in users[:100]]
+        ranked = np.mean([page["explain"]["ranked"] for page in explained])
+        row("Model; candidates that it ranks", f"{explained[0]['versions'].get('model', 'none')}; {ranked:.0f}")
         fresh_users = iter(users[500:])  # each asks once, so the worker has no copy of them
         full = load(pages(fresh_users), 20_000)["rate"]
         row("Pages", f"{full:,.0f} a second")

@@ -27,8 +27,9 @@ from freshfeed.live.labels import Label, text_key
 from freshfeed.live.person import NO_PAST, Past, Person
 from freshfeed.live.pool import Pool
 from freshfeed.serve.keepers import ItemKeeper
-from freshfeed.serve.lake_reader import LakeReader, pool_table
+from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.people import People
+from freshfeed.serve.pool_table import pool_table
 from freshfeed.serve.shared import Sharer
 from freshfeed.services.redis_server import PrivateRedis, open_store
 from freshfeed.state.link import RedisLink

@@ -1,6 +1,7 @@
 """The stream with default settings: from Kafka to a changed feed, a backlog, the refresh, and `rebuild`."""
 
 import argparse
+import os
 import re
 import subprocess
 import tempfile
@@ -30,11 +31,13 @@ from freshfeed.incremental.counters import COUNTER
 from freshfeed.incremental.pairs import rate_of
 from freshfeed.incremental.refresh import put_on_agenda
 from freshfeed.incremental.tables import Write, each_packed
+from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.services.kafka_java import source_options
 from freshfeed.services.kafka_server import open_log
 from freshfeed.services.redis_server import open_store
 from freshfeed.state.progress import Progress, read_progress
 from freshfeed.state.shards import RedisTables
+from freshfeed.state.snapshots import snapshot_note
 from freshfeed.store import SCORED_ITEM
 from freshfeed.stream.batches import Batches
 from freshfeed.stream.run import run_stream
@@ -113,18 +116,34 @@ def up(settings: Settings) -> Iterator[str]:
 
 
 def latency(settings: Settings, given: argparse.Namespace) -> None:
-    """Twice a second, a new user clicks two new items. Both go to Kafka only, and the API is asked every 50 ms."""
+    """Twice a second, a new user clicks two new items. Both go to Kafka only, and the API is asked every 50 ms.
+
+    The other events answer pages that the API served. Their windows are short, so that the run also has the labelling,
+    online learning and monitoring of each minute.
+    """
     log = planted_log(events=300_000, users=30_000, items=ITEMS, topics=TOPICS, seed=1)
     publish(settings, log.users, log.items)
+    short = {name: {"window_minutes": 0.25} for name in ("click", "positive", "long_watch")}
+    os.environ |= {"FRESHFEED_OBJECTIVES": orjson.dumps(short).decode(), "FRESHFEED_SAMPLES__GRACE_SECONDS": "5"}
     with up(settings) as url, httpx.Client(base_url=url, trust_env=False) as client, ThreadPoolExecutor(40) as pool:
         sender, events, over = Sender(settings), traffic(given.clicks), threading.Event()
         next(events)
 
+        def answered() -> Iterator[dict]:
+            random = np.random.default_rng(0)
+            for visitor in events:
+                page = client.post("/v1/feed", json={"user_id": visitor["user_id"]}).json()
+                for item_id in [item["item_id"] for item in page["items"]]:
+                    shown = visitor | {"type": "impression", "item_id": item_id, "request_id": page["request_id"]}
+                    yield from [shown, shown | {"type": "click"}][: 1 + (random.random() < given.clicks)]
+
         def background() -> None:
+            answers = answered()
             start = time.monotonic()
             for tick in count(1):
-                sender.send(islice(events, 50))
+                sender.send(islice(answers, 50))
                 if over.wait(start + tick / 20 - time.monotonic()):
+                    row("Events sent", f"{50 * tick / (time.monotonic() - start):,.0f} a second")
                     return
 
         def probe(name: str) -> list[float]:
@@ -146,6 +165,8 @@ def latency(settings: Settings, given: argparse.Namespace) -> None:
         seconds = np.array([each.result() for each in probes])
         over.set()
         loading.result()
+        row("Samples labelled", f"{LakeReader(settings).open('samples').table.count():,}")
+        row("Online snapshots", "{passed} passed, {held_back} held back".format(**snapshot_note(open_store(settings))))
     for what, column in zip(("The user's feed has changed", "A new item is in a live list"), seconds.T, strict=True):
         row(f"{what}: p50, p99, most", "{:.2f}, {:.2f}, {:.2f} s".format(*np.percentile(column, [50, 99, 100])))
     print("Most per 10 s:", seconds.reshape(-1, 20, 2).max(axis=1).round(1).T.tolist())

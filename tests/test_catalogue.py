@@ -29,7 +29,8 @@ from freshfeed.live.person import Person
 from freshfeed.live.pool import POOL_SCHEMA, Pool, batch_of
 from freshfeed.serve.changes import Change
 from freshfeed.serve.keepers import BlockKeeper, ItemKeeper
-from freshfeed.serve.lake_reader import Snapshot, pool_table
+from freshfeed.serve.lake_reader import Snapshot
+from freshfeed.serve.pool_table import pool_table
 from freshfeed.serve.shared import Part, Sharer
 
 TAGS = ["a", "b", "c"]

@@ -60,6 +60,21 @@ def test_the_feed_examples_pass_the_checks_at_start(example, tmp_path):
     )
 
 
+@pytest.mark.parametrize("example", [*blocks("features.md", "yaml"), *blocks("learning.md", "yaml")], ids=range(3))
+def test_the_learning_examples_pass_the_checks_at_start(example, tmp_path):
+    (tmp_path / "config.yaml").write_text(example)
+    plans = Plans(settings := load_settings(tmp_path / "config.yaml"))
+    assert set(settings.features) <= set(plans.features.names)
+    assert plans.rankers == ({"champion", "formula", 12} if settings.experiments else {"champion"})
+
+
+def test_the_table_of_features_is_current():
+    table = (ROOT / "docs/features.md").read_text().split("| Of |")[1]
+    listed = {name for line in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", "".join(line.split("|")[2:3]))}
+    names = {name for name in Plans(Settings()).features.names if not name.startswith("from_")}
+    assert listed | {"share_2", "share_3", "growth_2"} == names | {"from_SOURCE"}
+
+
 def test_the_table_of_sources_is_current():
     rows = re.findall(
         r"^\| (`.*`) \| .* \| ([\d, ]+) \| ", (ROOT / "docs/feed.md").read_text().split("### ")[0], re.MULTILINE

@@ -342,6 +342,16 @@ def test_an_arm_cannot_lift_a_scenes_filter():
     assert site.ids(scene="kids", arm="loose") == ["v12"]
 
 
+def test_a_scene_that_sets_the_formula_is_ranked_by_it():
+    formula = {"formula": {"freshness": 5}}
+    plans = Site(ITEMS, scenes={"news": formula, "both": formula | {"ranker": "champion"}}).plans
+    assert [plans.plan(scene, None).feed.ranker for scene in (HOME, "news", "both")] == [
+        "champion",
+        "formula",
+        "champion",
+    ]
+
+
 def test_warming_up_compiles_all_that_requests_need():
     """In a process of its own, where nothing else has compiled; which also shows that serving needs no Spark."""
     script = """

@@ -18,6 +18,7 @@ from freshfeed.batch.labelling import label_closed, read_samples
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import ONLINE
 from freshfeed.models.columns import columns_of
+from freshfeed.models.online import Learner
 from freshfeed.models.ranker import inputs_of, numbers_of
 from freshfeed.services.redis_server import open_store
 from freshfeed.state.snapshots import snapshot_note, snapshot_of
@@ -189,8 +190,12 @@ def test_online_weights_reach_the_api_and_resume_after_a_crash(api, second):
 
     assert home.lake.stamp(ONLINE)["labelled"] < note["labelled"] * 1e6  # so it has a slice to learn again
     store.client.delete(store.prefix + "online")
-    OnlineLearning(home.spark, home.settings, pytest.fail).step()
-    assert (snapshot_note(store), snapshot_of(store)) == (note, file)
+    resumed, feed = OnlineLearning(home.spark, home.settings, (said := []).append), Learner.feed
+    with pytest.MonkeyPatch.context() as patch:  # and a failure in the middle of a slice must not count it twice
+        patch.setattr(Learner, "feed", lambda *given: feed(*given) / 0)
+        resumed.step()
+    resumed.step()
+    assert (snapshot_note(store), snapshot_of(store), len(said)) == (note, file, 1)
 
 
 def test_xgboost_spark_grows_the_trees_in_two_tasks(api, second, monkeypatch):
@@ -205,7 +210,10 @@ def test_xgboost_spark_grows_the_trees_in_two_tasks(api, second, monkeypatch):
 
 def test_a_rollback_moves_the_api_and_the_alias_and_holds_learning(api, second):
     home, store = api.home, open_store(api.home.settings)
-    assert home.json("rollback", "--model", "1") == {"model": 1, "held": True}
+    assert home.json("rollback", "--model", "previous") == {"model": 2, "held": True}
+    eventually(lambda: versions(api)["model"] == "2")
+    assert "online" not in versions(api)  # though Redis still has a snapshot for these trees
+    home.run("rollback", versions(api)["lists"])  # whose night made the first model
     eventually(lambda: versions(api)["model"] == "1")
     assert Registry(home.settings).state()[1] == 1
     assert "held by a rollback" in home.run("train", code=1).err
@@ -217,14 +225,20 @@ def test_a_rollback_moves_the_api_and_the_alias_and_holds_learning(api, second):
     assert not standing_of(home.lake).held
 
 
+def test_an_alias_that_is_moved_by_hand_moves_the_champion(api, second, monkeypatch):
+    monkeypatch.setenv("FRESHFEED_TRAINING__MIN_POSITIVES", "1000000")
+    Registry(api.home.settings).set_champion(2)
+    assert "too few samples" in api.home.run("train", "--no-replay", code=1).err
+    eventually(lambda: versions(api)["model"] == "2")
+
+
 def test_a_server_refuses_a_model_whose_feature_has_changed(first, api):
     home, _ = first
-    assert standing_of(home.lake).version == 1
-    changed = json.dumps({"red": {"item": "round"}})
+    changed = json.dumps({"red": {"item": "round"}, "round": {"item": "red"}})
     refusal = Api(home, FRESHFEED_FEATURES=changed)
     assert refusal.process.wait(60) == 1  # since an arm pins it
     assert "Model 1 is refused. Its feature red has changed." in refusal.log.read_text()
     home.configure(**CONFIG)
     with Api(home, FRESHFEED_FEATURES=changed) as other:
         assert "model" not in versions(other)
-        assert "Its feature red has changed. The formula ranks" in other.log.read_text()
+        assert "has changed. The formula ranks" in other.log.read_text()

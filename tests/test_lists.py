@@ -19,7 +19,8 @@ from freshfeed.lake import POOL
 from freshfeed.lists import item_lists
 from freshfeed.lists.item_to_item import _fewest_blocks
 from freshfeed.lists.priority import within_budget
-from freshfeed.serve.lake_reader import LakeReader, pool_table
+from freshfeed.serve.lake_reader import LakeReader
+from freshfeed.serve.pool_table import pool_table
 from freshfeed.synthetic import planted_log
 
 LISTS = {

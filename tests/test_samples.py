@@ -30,6 +30,7 @@ from freshfeed.frames import utc_day
 from freshfeed.lake import DAY_SECONDS, EVENTS, ITEMS, QUARANTINE, SAMPLES, SERVED, SERVED_FEATURES
 from freshfeed.services.backlog import Backlog
 from freshfeed.services.kafka_server import open_log
+from freshfeed.training.arrays import fact_columns, samples_of
 from freshfeed.training.join import labelled
 
 START = (int(time.time()) // DAY_SECONDS - 2) * DAY_SECONDS - 3 * HOUR  # so the traffic crosses a midnight
@@ -103,6 +104,17 @@ def test_the_join_equals_a_plain_reading_of_the_rules(batch):
     assert outcomes(samples) == expected_samples(PAGES, TRAFFIC, settings)
     labels = {(name, each.label) for row in samples.values() for name, each in row.objectives.items()}
     assert len(labels) == 2 * len(settings.objectives)
+
+
+def test_the_weights_of_samples_undo_the_downsampling(spark):
+    settings = Settings(objectives={"click": {"negatives": 0.25}}, feedback={"min_rating": 4})
+    pages = [page(f"r{at}", ["A"]) | {"item_id": "A", "position": 1} for at in range(4000)]
+    events = [event("click", each["request_id"], "A") for each in pages[:400]]
+    rows = labelled(frame(spark, pages).drop("items"), frame(spark, events), None, settings, settings.objectives)
+    samples = samples_of(rows.select(fact_columns(["click"], "request_id")).toArrow(), [], ["click"])
+    _, labels, weights = samples.of("click")
+    assert len(labels) == pytest.approx(400 + 900, rel=0.1)
+    assert (weights[labels].sum(), weights[~labels].sum()) == (400, pytest.approx(3600, rel=0.1))
 
 
 def test_ties_early_clicks_heartbeats_and_items_that_were_never_shown(home):

@@ -21,6 +21,7 @@ from freshfeed.backtest.run import backtest
 from freshfeed.eventlog import Topic
 from freshfeed.incremental.tables import LISTS
 from freshfeed.lake import EVENTS, QUARANTINE
+from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.state.progress import REBUILDING, WRITER, encoded, progress_key
 from freshfeed.state.shards import RedisTables
 from freshfeed.stream import batches, live
@@ -35,7 +36,7 @@ CONFIG = {
     "kafka": {"archive_seconds": 3600},
     "features": {"clicked": {"count": "click"}},
     # "Today" is the only part of the profile that asks the wall clock.
-    "feed": {"formula": {"today": 0}},
+    "feed": {"formula": {"today": 0}, "ranker": "formula"},
 }
 
 
@@ -142,7 +143,7 @@ def test_http_kafka_and_redis_give_the_backtests_pages(site, played, tmp_path):
     assert (scores["feed"]["hit_rate"], scores["feed"]["mrr"]) == pytest.approx(
         (len(ranks) / 400, sum(1 / rank for rank in ranks) / 400)
     )
-    assert set(scores) == {"feed", "nightly", "trending", "popular"}
+    assert set(scores) == {"feed", "formula", "nightly", "trending", "popular"}
     assert 0 < scores["feed"]["sources"]["trending"]["hits"] <= len(ranks)
     assert wire.progress().epoch == epoch
 
@@ -191,6 +192,9 @@ def test_an_event_in_kafka_alone_changes_the_feed(site, played):
     assert api.feed("viewer", dry_run=True)["fallback"]
     assert "v1" not in api.peek("viewer", n=200)
     assert site[0].ids("similar", "news/1", "--list", "live") == ["007"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LakeReader, "is_held", lambda _: True)
+        assert site[0].ids("similar", "news/1", "--list", "live") == []
 
 
 def test_served_pages_give_counters_per_source_and_come_back_to_an_older_redis(site, played):

@@ -17,6 +17,7 @@ from freshfeed.batch.night import Night, events_per_day, last_real_day
 from freshfeed.batch.profile_sums import update_profile_sums
 from freshfeed.batch.publish import publish
 from freshfeed.batch.sample_upkeep import tidy_samples
+from freshfeed.batch.session import is_local
 from freshfeed.batch.turns import turn
 from freshfeed.batch.versions import HeldError, Stamp, unheld
 from freshfeed.config import Settings
@@ -151,6 +152,8 @@ def _train(night: Night, say: Say) -> str:
     settings, lake = night.settings, night.lake
     if sum(night.counts.values()) < settings.training.min_positives:  # not worth the seconds that the import takes
         return f"skipped, since the log has under {settings.training.min_positives:,} events"
+    if not settings.mlflow.url and not is_local(lake.spark):  # the next night's driver may have another disk
+        return "skipped, since on a cluster it needs mlflow.url"
     from freshfeed.batch.train import PromotionHeldError, told, train
 
     version = lake.stamp(PUBLISHED)["version"]

@@ -81,6 +81,10 @@ def start_spark(settings: Settings, brief: bool = False) -> SparkSession:
         raise FreshfeedError(f"Spark did not start; {log} says why. Try `freshfeed doctor`.") from None
 
 
+def is_local(spark: SparkSession) -> bool:
+    return str(spark.conf.get("spark.master", "")).startswith("local")
+
+
 def logged_cause(error: Exception, settings: Settings) -> str:
     """Write a Spark failure to the log, and return the line that says most."""
     trace = "".join(traceback.format_exception(error))

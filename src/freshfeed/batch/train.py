@@ -11,6 +11,7 @@ from pyspark.sql import functions as F
 from freshfeed.backtest.run import replayed_samples
 from freshfeed.batch.champion import crowned, load_model, pruned, record_standing, standing_of, store_model
 from freshfeed.batch.labelling import label_closed, read_samples
+from freshfeed.batch.session import is_local
 from freshfeed.batch.turns import publishing_turn, training_turn
 from freshfeed.batch.versions import unheld
 from freshfeed.config import Settings
@@ -140,9 +141,7 @@ def _served(lake: Lake, settings: Settings, plans: Plans, say: Say) -> _Material
         latest.toArrow().sort_by([("closed", "ascending"), ("group", "ascending")]), plans.features.columns, objectives
     )
     split(samples, settings)
-    context = spark.sparkContext
-    workers = config.workers or (1 if str(context.master).startswith("local") else context.defaultParallelism)
-    if workers == 1:
+    if (workers := config.workers or (1 if is_local(spark) else spark.sparkContext.defaultParallelism)) == 1:
         return _Material(samples, "served", labelled / 1e6)
     from freshfeed.training.distributed import boost_on_spark  # it loads Spark's ML and scikit-learn
 

@@ -1,6 +1,7 @@
 """`similar` and `recommend`."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -23,7 +24,8 @@ def similar(
     as_json: AsJson = False,
 ) -> None:
     """Show the published neighbours of an item."""
-    body = published(context.obj.settings).similar(item, n, datetime.now(UTC), list_name)
+    settings = context.obj.settings
+    body = published(settings).similar(item, n, datetime.now(UTC), list_name, partial(_is_held, settings))
     (print_json if as_json else print_items)(body)
 
 
@@ -43,6 +45,12 @@ def print_items(body: Json) -> None:
         return
     rows = [(item["item_id"], item["title"] or "", f"{item['score']:.4g}", _reason(item)) for item in body["items"]]
     print_table(("item", "title", "score", "reason"), rows)
+
+
+def _is_held(settings: Settings) -> bool:
+    from freshfeed.serve.lake_reader import LakeReader
+
+    return LakeReader(settings).is_held()
 
 
 def _reason(item: Json) -> str:

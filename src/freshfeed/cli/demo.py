@@ -70,7 +70,7 @@ def _build(settings: Settings, events: Path, items: Path | None, options: FileOp
         staged = [(kind, stack.enter_context(staging([path], kind, how, settings))) for kind, path, how in files]
         spark = stack.enter_context(spark_for(settings))
         from freshfeed.batch.importing import Importer
-        from freshfeed.batch.nightly import run_nightly
+        from freshfeed.batch.nightly import JOBS, run_nightly
         from freshfeed.lake import FEEDBACK
 
         importer = Importer(spark, settings)
@@ -79,7 +79,7 @@ def _build(settings: Settings, events: Path, items: Path | None, options: FileOp
                 summary = importer.files(each, kind)
             print_summary(summary, kind)
             print()
-        run_nightly(spark, settings, say=say, step=step)
+        run_nightly(spark, settings, steps=list(JOBS), say=say, step=step)  # `recommend` needs no model
         liked = importer.lake.read(FEEDBACK).where("strength > 0").groupBy("user_id").count()
         return [
             row.user_id for row in liked.selectExpr("user_id", "abs(count - 12) AS gap").sort("gap", "user_id").head(2)

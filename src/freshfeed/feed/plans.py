@@ -124,7 +124,8 @@ class Plans:
         values, conditions = settings.feed.model_dump(exclude={"filter"}), list(settings.feed.filter.items())
         self._check_names("feed", settings.feed)
         for place, overlay in overlays.items():
-            values = overlaid(values | {"filter": {}}, overlay)
+            ranker = {"ranker": "formula"} if "formula" in overlay else {}  # a model would ignore those weights
+            values = overlaid(values | {"filter": {}} | ranker, overlay)
             try:
                 feed = Feed(**values)
             except ValidationError as error:

@@ -1,7 +1,7 @@
 """`similar` and `recommend`, answered from the published version in Redis. No Spark, and no compiler."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -37,8 +37,13 @@ class Published:
             return cls(store, manifest)
         raise FreshfeedError("Nothing is published yet. Run `freshfeed import events FILE`, then `freshfeed nightly`.")
 
-    def similar(self, item_id: str, n: int, now: datetime, list_name: str | None = None) -> Json:
-        """An item's neighbours. One that has none gets what is popular in its first category, as a fallback."""
+    def similar(
+        self, item_id: str, n: int, now: datetime, list_name: str | None = None, is_held: Callable[[], bool] = bool
+    ) -> Json:
+        """An item's neighbours. One that has none gets what is popular in its first category, as a fallback.
+
+        No live list is read while a rollback `is_held`. That takes a moment to find out, so it is asked last.
+        """
         _check_count(n)
         names = [name for name, _ in self.manifest.lists]
         source = list_name or names[0]
@@ -52,7 +57,8 @@ class Published:
             )
         because: Json = {"because": item_id, "because_title": record.get("title")}
         [entries] = self._scored(Shelf.LISTS, [f"{source}:{anchor}"])
-        if (source not in names or not (list_name or len(entries))) and self._live_tables and self._live_lists:
+        wants_live = source not in names or not (list_name or len(entries))
+        if wants_live and self._live_tables and self._live_lists and not is_held():
             source = list_name or self._live_lists[0]
             entries = np.frombuffer(self._live_tables.get(LISTS + source, np.array([anchor]))[0], SCORED_ITEM)
         if fallback := not len(entries) and bool(record.get("categories")):

@@ -99,7 +99,7 @@ class Answers:
             if not answer["degraded"]:
                 self._rankings[name] = ranking
         if body.explain:
-            answer["explain"] = _explained(trace, query)
+            answer["explain"] = _explained(trace, query, ranking.ranked)
         if not body.dry_run:
             self._log(answer, name, "feed", query, view, page.features)
             asyncio.get_running_loop().call_soon(count_page, answer, trace, query)
@@ -219,6 +219,7 @@ def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_d
     }
 
 
-def _explained(trace: Trace, query: Query) -> Json:
+def _explained(trace: Trace, query: Query, ranked: Ranked) -> Json:
     milliseconds = {stage: round(1000 * seconds, 3) for stage, seconds in trace.seconds.items()}
-    return {"recalled": trace.recalled, "skipped": trace.skipped, "milliseconds": milliseconds, "width": query.width}
+    counts = {"recalled": trace.recalled, "skipped": trace.skipped, "ranked": len(ranked.scores)}
+    return counts | {"milliseconds": milliseconds, "width": query.width}

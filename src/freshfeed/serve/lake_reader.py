@@ -23,7 +23,6 @@ from freshfeed.lake_format import (
     STAMP_KEY,
     check_format,
 )
-from freshfeed.live.pool import POOL_SCHEMA
 from freshfeed.models.standing import Standing
 
 
@@ -63,6 +62,13 @@ class LakeReader:
         check_format(path, table.schema().fields[0].metadata.get(FORMAT_KEY))
         return Snapshot(table)
 
+    def is_held(self) -> bool:
+        """Whether a rollback holds publishing."""
+        return bool((published := self.open(PUBLISHED)) and published.stamp.get("held"))
+
+    def is_training_held(self) -> bool:
+        return self.standing().held or self.is_held()
+
     def standing(self) -> Standing:
         return Standing(**champion.stamp) if (champion := self.open(CHAMPION)) else Standing()
 
@@ -82,27 +88,3 @@ class LakeReader:
                 "The lake lacks the tables that the API serves from. Run `freshfeed nightly` once; "
                 "or, if there are no events yet, `freshfeed import items` again."
             )
-
-
-def pool_table(pool: Snapshot) -> pa.Table:
-    """A column that the table lacks is null."""
-    stored = [field.name for field in pool.table.schema().fields if field.name in POOL_SCHEMA.names]
-
-    def converted(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
-        if field.name not in stored:
-            return pa.nulls(len(batch), field.type)
-        return _in_seconds(batch[field.name]).cast(field.type)
-
-    batches = [
-        pa.record_batch([converted(batch, field) for field in POOL_SCHEMA], POOL_SCHEMA)
-        for batch in pool.batches(*stored)
-    ]
-    return pa.Table.from_batches(batches, POOL_SCHEMA)
-
-
-def _in_seconds(column: pa.Array) -> pa.Array:
-    if pa.types.is_timestamp(column.type):
-        return pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), 1e6)
-    if pa.types.is_map(column.type) and pa.types.is_timestamp(column.type.item_type):
-        return pa.MapArray.from_arrays(column.offsets, column.keys, _in_seconds(column.items))
-    return column

@@ -19,8 +19,9 @@ from freshfeed.serve import shared
 from freshfeed.serve.changes import Change, ChangeCopy, Mark, Tail
 from freshfeed.serve.item_mirror import ItemMirror
 from freshfeed.serve.keepers import BlockKeeper, ItemKeeper, RuleKeeper, draft_lists, item_writes
-from freshfeed.serve.lake_reader import LakeReader, Snapshot, pool_table
+from freshfeed.serve.lake_reader import LakeReader, Snapshot
 from freshfeed.serve.model_keeper import ModelKeeper
+from freshfeed.serve.pool_table import pool_table
 from freshfeed.serve.signal_keeper import SignalKeeper
 from freshfeed.store import Store
 

@@ -21,7 +21,13 @@ _ACKNOWLEDGED = {
     "topic.metadata.propagation.max.ms": 1000 * ACK_SECONDS,
     "partitioner": "murmur2_random",  # as Java's clients do
 }
-_PAGES = {"linger.ms": 100, "queue.buffering.max.kbytes": 64_000, "delivery.report.only.error": True}
+# The client compresses a batch on the worker's core. One of a megabyte, its default, would hold up a request.
+_PAGES = {
+    "linger.ms": 100,
+    "batch.size": 200_000,
+    "queue.buffering.max.kbytes": 64_000,
+    "delivery.report.only.error": True,
+}
 
 
 class KafkaDownError(Exception): ...

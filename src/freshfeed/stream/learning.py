@@ -8,9 +8,9 @@ import redis
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from freshfeed import lake_format
 from freshfeed.batch.champion import load_model, store_online
 from freshfeed.batch.labelling import read_samples
+from freshfeed.batch.session import cause_of
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
 from freshfeed.feed.plans import Plans
@@ -39,14 +39,16 @@ class OnlineLearning:
         """It starts no Spark job while nothing is new."""
         try:
             self._step()
-        except (FreshfeedError, redis.RedisError) as error:
-            if self._problem != (problem := str(error)):
+        except Exception as error:  # whatever it is, the live query must not end with it
+            if not isinstance(error, FreshfeedError | redis.RedisError):
+                self._pair = ""  # a slice may be half learnt, so it resumes from the lake
+            if self._problem != (problem := cause_of(error)):
                 self._say(f"Online learning waits. {problem}")
                 self._problem = problem
 
     def _step(self) -> None:
-        standing, published = self._reader.standing(), self._reader.open(lake_format.PUBLISHED)
-        if standing.version is None or standing.held or (published and published.stamp.get("held")):
+        standing = self._reader.standing()
+        if standing.version is None or self._reader.is_training_held():
             return
         if standing.pair != self._pair:
             self._learner, self._pair, self._table = None, standing.pair, ""

@@ -3,17 +3,11 @@
 from typing import Any
 
 from freshfeed.config import Settings
-from freshfeed.lake_format import PUBLISHED
 from freshfeed.monitoring.report import Report
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.monitored import last_report
 from freshfeed.state.snapshots import snapshot_note
 from freshfeed.store import Store
-
-
-def is_training_held(lake: LakeReader) -> bool:
-    published = lake.open(PUBLISHED)
-    return lake.standing().held or bool(published and published.stamp.get("held"))
 
 
 def model_facts(lake: LakeReader, store: Store | None) -> dict[str, Any]:
@@ -25,7 +19,7 @@ def model_facts(lake: LakeReader, store: Store | None) -> dict[str, Any]:
     return {
         "version": standing.version,
         "promoted": standing.history[0].at if standing.history else None,
-        "held": is_training_held(lake),
+        "held": lake.is_training_held(),
         "last_run": standing.last_run or None,
         "online": online,
     }

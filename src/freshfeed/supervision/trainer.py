@@ -8,7 +8,6 @@ import pyarrow as pa
 from freshfeed.lake_format import SAMPLES
 from freshfeed.supervision.health import cause_of
 from freshfeed.supervision.job import Job
-from freshfeed.supervision.learning import is_training_held
 
 # What `train` says when it has too little to learn from, which no retry mends; and when a rollback holds it.
 TOO_FEW = (
@@ -33,7 +32,7 @@ class Trainer(Job):
         try:
             if self._has_failed and not owes_night and not self._settings.training.every_minutes:
                 self._record("skipped", "between the nights is off.", now.timestamp())
-            elif not is_training_held(self._lake):
+            elif not self._lake.is_training_held():
                 self._train_if_due(now, owes_night)
         except Exception as error:  # whatever it is, the other parts must stay up
             self._fail(

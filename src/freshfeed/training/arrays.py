@@ -14,14 +14,14 @@ from freshfeed.models.samples import FACT, Samples
 
 
 def fact_columns(objectives: Sequence[str], group: str) -> list[SparkColumn]:
-    """What `samples_of` reads. Samples with one value of `group` competed."""
+    """What `samples_of` reads. Samples with one value of `group` competed. The stored `rate` is of negatives only."""
     facts = {"closed": F.unix_micros("closed") / 1e6, "group": F.xxhash64(group)}
     facts |= {name: F.col(name).cast("float") for name in ("position", "amount", "watched")}
     for name in objectives:
         own = F.try_element_at("objectives", F.lit(name))
         facts |= {
             f"label_{name}": F.coalesce(own["label"], F.lit(False)),
-            f"rate_{name}": F.coalesce(own["rate"], F.lit(0)),
+            f"rate_{name}": F.when(own["label"], 1).otherwise(F.coalesce(own["rate"], F.lit(0))),
         }
     return [value.alias(name) for name, value in facts.items()]
 
