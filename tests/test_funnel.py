@@ -345,11 +345,8 @@ def test_an_arm_cannot_lift_a_scenes_filter():
 def test_a_scene_that_sets_the_formula_is_ranked_by_it():
     formula = {"formula": {"freshness": 5}}
     plans = Site(ITEMS, scenes={"news": formula, "both": formula | {"ranker": "champion"}}).plans
-    assert [plans.plan(scene, None).feed.ranker for scene in (HOME, "news", "both")] == [
-        "champion",
-        "formula",
-        "champion",
-    ]
+    rankers = [plans.plan(scene, None).feed.ranker for scene in (HOME, "news", "both")]
+    assert rankers == ["champion", "formula", "champion"]
 
 
 def test_warming_up_compiles_all_that_requests_need():

@@ -13,6 +13,7 @@ import pytest
 import xgboost
 from serving import Api, eventually, ids
 
+from freshfeed.backtest import lessons, run
 from freshfeed.batch.champion import load_model, standing_of
 from freshfeed.batch.labelling import label_closed, read_samples
 from freshfeed.feed.plans import Plans
@@ -138,6 +139,20 @@ def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first):
     assert click["impressions"] == 1200
     assert all(0.65 < click[scorer]["auc"] < 0.74 for scorer in ("linear", "trees", "online"))  # the truth gives 0.69
     assert scores["feed"]["mean_prediction"] == pytest.approx(scores["feed"]["rate"], rel=0.1)
+
+
+def test_a_replay_of_positives_keeps_to_its_bounds(first, monkeypatch):
+    home, _ = first
+    monkeypatch.setattr(run, "MAX_EVENTS", 2000)
+    monkeypatch.setattr(run, "MAX_ITEMS", 30)
+    monkeypatch.setattr(lessons, "_IMPRESSION_SHARE", 1)  # as if it had no impressions
+    samples, origin = run.replayed_samples(home.spark, home.settings, MIDNIGHT.date(), say=lambda _: None)
+    _, labels, _ = samples.of("positive")
+    assert (origin, labels.sum()) == ("candidates", len(np.unique(samples.facts["group"])))
+    distinct = {
+        column.name: len(np.unique(values)) for column, values in zip(samples.columns, samples.features.T, strict=True)
+    }
+    assert (100 < distinct["user"] < 200, 24 < distinct["item"] < 36) == (True, True)  # of 360 and 40
 
 
 def test_a_model_from_served_pages_takes_over_with_no_failed_request(api, second):

@@ -80,10 +80,14 @@ class History:
     def has_times(self) -> bool:
         return len(self.counts) > 1 or bool(self._log.agg(F.min("time") < F.max("time")).collect()[0][0])
 
-    def keep_users(self, share: float) -> None:
-        """Leave all others out of the log."""
-        if share < 1:
-            self._log = self._log.where(_draw("kept", "user_id") < share)
+    def thin(self, user_share: float, most_items: int) -> None:
+        """Leave the other users and items out. Both are drawn blindly, since any merit could be a later one."""
+        if user_share < 1:
+            is_kept = _draw("kept", "user_id") < user_share
+            self._log, self._users = self._log.where(is_kept), self._users.where(is_kept)
+        if (count := self._items.count()) > most_items:
+            is_kept = F.col("item_id").isNull() | (_draw("kept", "item_id") < most_items / count)
+            self._log, self._items = self._log.where(is_kept), self._items.where(is_kept)
 
     def asked(self, start: datetime, end: datetime, share: float, taught: Mapping[date, Lesson]) -> DataFrame:
         """The log before `end`, by person. It says whether a page `is_asked` for before a positive, and whether a

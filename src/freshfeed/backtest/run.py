@@ -23,8 +23,8 @@ from freshfeed.models.serving import CHAMPION
 
 USUAL_SAMPLE, SHORT_LOG = 0.03, 20_000
 LAG_SECONDS, STEP_SECONDS = 2, 60
-# A replay for a first ranker plays about this many events at most, of a share of the users, in this many steps.
-MAX_EVENTS, STEPS = 2_000_000, 2000
+# A replay for a first ranker plays about this many events at most, on this many items, in this many steps.
+MAX_EVENTS, MAX_ITEMS, STEPS = 2_000_000, 1_000_000, 2000
 _DAY = timedelta(days=1)
 
 
@@ -93,12 +93,13 @@ def replayed_samples(
     played = sum(count for day, count in history.counts.items() if _warm(taught, settings) <= day < end.date())
     share = min(1, MAX_EVENTS / played)
     taught = {day: each._replace(share=min(1, each.share / share)) for day, each in taught.items()}
-    history.keep_users(share)
+    history.thin(share, MAX_ITEMS)
     pace = Pace(LAG_SECONDS, max(len(taught) * _DAY.total_seconds() / STEPS, STEP_SECONDS), end.timestamp())
     player, days = _replay(history, history.asked(end, end, 0, taught), taught, pace, None)
     say(f"Replaying the log from {min(taught)} on for samples")
     for day in days:
         player.play_day(day)
+        say(f"Played {day.date}: {len(day.events):,} events")
     return player.teacher.samples(end.timestamp())
 
 

@@ -90,7 +90,7 @@ def _as_pages(samples: Samples) -> Samples:
     _, firsts, group = np.unique(samples.facts["group"], return_index=True, return_inverse=True)
     of_request = [at for at, column in enumerate(samples.columns) if column.name in (*OF_USER, *REQUEST_IDS)]
     features = samples.features.copy()
-    features[:, of_request] = features[np.ix_(firsts[group], of_request)]
+    features[:, of_request] = features[:, of_request][firsts[group]]
     return replace(samples, features=features)
 
 
