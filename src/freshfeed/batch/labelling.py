@@ -74,6 +74,9 @@ class Labeller:
 
         def on_tick(tick: DataFrame, _: int) -> None:
             nonlocal tidy_at
+            # Spark fires this with the archive. Half a turn later it finds that batch stored, and the cores free.
+            if stopping.wait(min(self._settings.samples.every_seconds, self._settings.kafka.archive_seconds) / 2):
+                return
             self._lake = Lake(tick.sparkSession, self._settings)  # the query's own, so that no setting is shared
             try:
                 try:
