@@ -2,13 +2,20 @@ BIN := .venv/bin
 # Read by the shell, so that a file name may hold spaces and quotes.
 export EVENTS ITEMS
 
-.PHONY: demo test lint check setup
+.PHONY: demo test test-timed test-patient lint check setup
 
 demo: setup
 	@$(BIN)/freshfeed --home .freshfeed demo $${EVENTS:+--events "$$EVENTS"} $${ITEMS:+--items "$$ITEMS"} $(OPTIONS)
 
 test: setup .venv/dev.done
-	$(BIN)/python -m pytest
+	@$(MAKE) --no-print-directory --keep-going -j2 test-timed test-patient
+
+# Much of these is waiting for servers, so the others fill the cores meanwhile.
+test-timed:
+	$(BIN)/python -m pytest -m 'not patient'
+
+test-patient:
+	nice $(BIN)/python -m pytest -m patient -p no:cacheprovider
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -28,6 +28,14 @@ for name in [name for name in os.environ if name.startswith("FRESHFEED_") and "J
     del os.environ[name]
 
 
+PATIENT = {"evaluate", "feedback", "files", "import", "lists", "nightly", "profiles", "public_data", "setup"}
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in PATIENT:
+        item.add_marker("patient")
+
+
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
     """One session for all tests. Its time zone is not UTC, since a caller's session may not be."""

@@ -16,6 +16,7 @@ from serving import Api, eventually, ids
 from freshfeed.backtest import lessons, run
 from freshfeed.batch.champion import load_model, standing_of
 from freshfeed.batch.labelling import label_closed, read_samples
+from freshfeed.config import Settings
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import ONLINE
 from freshfeed.models.columns import columns_of
@@ -146,7 +147,8 @@ def test_a_replay_of_positives_keeps_to_its_bounds(first, monkeypatch):
     monkeypatch.setattr(run, "MAX_EVENTS", 2000)
     monkeypatch.setattr(run, "MAX_ITEMS", 30)
     monkeypatch.setattr(lessons, "_IMPRESSION_SHARE", 1)  # as if it had no impressions
-    samples, origin = run.replayed_samples(home.spark, home.settings, MIDNIGHT.date(), say=lambda _: None)
+    settings = Settings(home=home.path, training=CONFIG["training"])
+    samples, origin = run.replayed_samples(home.spark, settings, MIDNIGHT.date(), say=lambda _: None)
     _, labels, _ = samples.of("positive")
     assert (origin, labels.sum()) == ("candidates", len(np.unique(samples.facts["group"])))
     distinct = {

@@ -221,5 +221,5 @@ def test_the_pool_keeps_new_items_before_old_and_hidden_ones(home):
         (None, id_hash("hidden")),
     ]
     loaded = pool_table(LakeReader(home.settings).open(POOL.name))
-    for table in (loaded, History(home.spark, home.settings).catalogue()):
+    for table in (loaded, History(home.spark, home.settings).catalogue):
         assert list(filter(None, table["vectors"].to_pylist())) == [[("Image", [3, 4])]]

@@ -196,6 +196,7 @@ def streamed(shared_home):
             send(log, Topic.FEATURES, *[message for message, _ in MALFORMED], *logged, GOOD)
             home.lake.append(EVENTS, frame(home.spark, TRAFFIC))
             home.lake.append(ITEMS, catalogue(home.spark))
+            archive.catch_up(home.spark, home.settings)
         its_commit = Path(home.lake.path(SAMPLES), "_delta_log", f"{0:020}.json")
         eventually(lambda: its_commit.exists() or process.poll() is not None, 120)
         assert process.poll() is None
