@@ -121,7 +121,7 @@ def measure(home: Path, is_live: bool) -> None:
         fresh_users = iter(users[500:])  # each asks once, so the worker has no copy of them
         full = load(pages(fresh_users), 20_000)["rate"]
         row("Pages", f"{full:,.0f} a second")
-        for rate in (full / 2, 350):
+        for rate in (full / 2, 350, 225):
             at = load(pages(fresh_users), 10_000, connections=64, rate=rate)
             row(f"Latency at {rate:,.0f} a second", f"p50 {at['p50']:.2f} ms, p99 {at['p99']:.2f} ms")
         from_memory = metric(port, 'list_look_ups_total{place="memory"') / metric(port, "list_look_ups_total")
