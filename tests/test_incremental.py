@@ -58,6 +58,9 @@ class Sums:
         self.settings = Settings(stream=stream, pool=pool or {}, features=features or {})
         self.tables, self.marks, self.likes, self.batch, self.clock, self.ids = MemoryTables(), {}, {}, 0, 0.0, {}
 
+    def categories_of(self, items):
+        return np.zeros_like(items)
+
     def users_step(self, events, pages=(), arrival=NOW + 10**6, group=""):
         activity = defaultdict(lambda: Activity([], []))
         for each in events:
@@ -68,7 +71,9 @@ class Sums:
         step = UserStep(config.stream, config.feedback, NoFacts(), stamp, config.counted_types)
         for user_id, own in activity.items():
             self.marks[user_id] = step.add(user_id, own, self.marks.get(user_id), group) or self.marks[user_id]
-        changes, likes = step.finish([self.likes.get(user_id) for user_id in step.judges])
+        changes, likes = step.finish(
+            [self.likes.get(user_id) for user_id in step.judges], self.tables, self.categories_of
+        )
         self.likes |= likes
         return changes
 

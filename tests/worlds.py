@@ -82,7 +82,7 @@ class Site:
         step = UserStep(settings.stream, settings.feedback, self.items, Stamp(1, 1), settings.counted_types)
         for user_id, own in activity.items():
             step.add(user_id, own, None, (groups or {}).get(user_id, ""))
-        changes, _ = step.finish([None] * len(step.judges))
+        changes, _ = step.finish([None] * len(step.judges), tables, self.items.categories_of)
         tables.commit(sums := item_step(tables, changes, settings.stream))
         lists, _ = run_cycle(tables, Cycle([0], NOW, changes.clock, 1), settings, self.items.born_of)
         signals.put(sums)

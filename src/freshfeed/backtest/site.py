@@ -108,7 +108,9 @@ class Site:
         step = UserStep(config, self.feedback, self.world.items, Stamp(1, self._batch), self._settings.counted_types)
         for user_id, own in activity.items():
             step.add(user_id, own, None, self._groups.get(user_id, ""))  # the lake holds no event twice
-        changes, likes = step.finish(list(map(self._likes.get, step.judges)))
+        changes, likes = step.finish(
+            list(map(self._likes.get, step.judges)), self._tables, self.world.items.categories_of
+        )
         self._likes |= likes
         changes = changes._replace(clock=max(changes.clock, self._clock))
         writes, self._clock = item_step(self._tables, changes, config), changes.clock

@@ -11,14 +11,22 @@ TRENDING = "trending"
 
 
 class LiveList(Section):
-    method: Literal["min", "next"] = Field("min", description="Min co-rating, or which item comes next.")
+    method: Literal["min", "next", "mf"] = Field(
+        "min", description="Min co-rating, which item comes next, or online matrix factorisation."
+    )
     k: int = Field(100, ge=1, le=2000, description="Neighbours kept per item.")
     half_life_hours: PositiveFloat | None = Field(72, description="A count halves at this age. `null`: no decay.")
     link_hours: PositiveFloat | None = Field(24, description="Positives further apart make no pair. `null`: any.")
-    span: int = Field(10, ge=1, le=1000, description="`min`: a positive pairs with this many before it.")
+    span: int = Field(10, ge=1, le=1000, description="`min`, `mf`: a positive pairs with this many before it.")
     max_pairs: int = Field(256, ge=1, le=100_000, description="Counts kept per anchor.")
     min_count: NonNegativeFloat = Field(0.02, description="A pair is pruned when its count has decayed below this.")
-    shrink: NonNegativeFloat = Field(5, description="Distrust of anchors with few users.")
+    shrink: NonNegativeFloat = Field(5, description="`min`, `next`: distrust of anchors with few users.")
+    factors: int = Field(32, ge=2, le=256, description="`mf`: the size of an item's vector.")
+    rate: float = Field(0.05, ge=0, le=1, description="`mf`: the learning rate of any positive.")
+    confidence_rate: float = Field(0.05, ge=0, le=1, description="`mf`: what each unit of its weight adds to that.")
+    l2: float = Field(0.01, ge=0, le=0.5, description="`mf`: the pull of each step towards zero.")
+    negatives: int = Field(3, ge=1, le=50, description="`mf`: items drawn as negatives per positive.")
+    category_share: float = Field(0.2, ge=0, le=1, description="`mf`: the part of a score that is the same category.")
 
 
 BUILT_IN_LISTS = {"live": LiveList(), "next": LiveList(method="next", half_life_hours=1, link_hours=1, shrink=20)}
@@ -70,6 +78,10 @@ class Stream(Section):
     shards: int = Field(16, ge=1, le=4096, description="Virtual shards of the items; at least the executors' cores.")
     batch_size: PositiveInt = Field(300_000, description="The most messages that the live query takes in one batch.")
     ready_list: int = Field(0, ge=0, le=200, description="Items in each acting user's ready list. 0: off.")
+
+    @property
+    def factor_lists(self) -> dict[str, LiveList]:
+        return {name: each for name, each in self.lists.items() if each.method == "mf"}
 
     @field_validator("lists", mode="before")
     @classmethod

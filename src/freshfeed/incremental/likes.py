@@ -14,10 +14,15 @@ from freshfeed.incremental.counters import COUNT, FANS, NO_SLICE, OVERALL
 from freshfeed.incremental.pairs import OWN, PAIR, rate_of
 from freshfeed.incremental.tables import Keys, Records
 from freshfeed.live.compiled import kernel
+from freshfeed.similarity.rows import Floats
 
 # `time` is that of the first positive. `verdict` is the time of the latest approval, or negated of a rejection.
 LIKE = np.dtype(
     [("item", "<i8"), ("time", "<f8"), ("verdict", "<f8"), ("weight", "<f4"), ("scene", "<i4"), ("group", "<i4")]
+)
+# A like that is new, or has grown by `weight`. It is `likes[place]`, and its user's start at `first`.
+GAIN = np.dtype(
+    [("item", "<i8"), ("time", "<f8"), ("weight", "<f4"), ("is_new", "?"), ("first", "<i8"), ("place", "<i8")]
 )
 
 
@@ -31,6 +36,14 @@ class Runs(NamedTuple):
     @property
     def changed(self) -> int:
         return int(self.starts[-1] - self.kept.sum())
+
+
+class Partners(NamedTuple):
+    """The earlier likes with which gain g pairs are at `starts[g] : starts[g + 1]`, with shares of their weight."""
+
+    items: Keys
+    shares: Floats
+    starts: Keys
 
 
 def merged(old: Records, old_starts: Keys, said: Records, said_starts: Keys, history: int) -> tuple[Runs, Runs]:
@@ -48,13 +61,40 @@ def fan_counts(before: Runs, after: Runs) -> Records:
 def pair_changes(before: Runs, after: Runs, config: LiveList) -> Records:
     is_directed = config.method == "next"
     span = 1 if is_directed else config.span
-    rules = is_directed, span, 3600.0 * (config.link_hours or math.inf), rate_of(config)
+    rules = is_directed, _link_seconds(config), rate_of(config)
     room = sum(
         int((np.minimum(np.diff(runs.starts), span) * 2 + 1) @ (np.diff(runs.starts) - runs.kept))
         for runs in (before, after)
     )
     pairs = np.empty(room, PAIR)
-    return pairs[: _pairs(before, -1, rules, pairs, _pairs(after, 1, rules, pairs, 0))]
+    places = np.empty(span, np.int64)
+    return pairs[: _pairs(before, -1, rules, places, pairs, _pairs(after, 1, rules, places, pairs, 0))]
+
+
+def gains_of(before: Runs, after: Runs) -> Records:
+    """In order of time. Steps of SGD cannot be taken back, so a like that was lost gives nothing."""
+    gains = np.empty(after.changed, GAIN)
+    gains = gains[: _gains(before, after, gains)]
+    return gains[np.lexsort((gains["item"], gains["time"]))]
+
+
+def partners_of(after: Runs, gains: Records, config: LiveList) -> Partners:
+    room = int(np.minimum(gains["place"] - gains["first"], config.span).sum())
+    found = Partners(np.empty(room, np.int64), np.empty(room, np.float32), np.zeros(len(gains) + 1, np.int64))
+    _partners(after.likes, gains, _link_seconds(config), np.empty(config.span, np.int64), found)
+    return Partners(found.items[: found.starts[-1]], found.shares[: found.starts[-1]], found.starts)
+
+
+def pairs_formed(gains: Records, partners: Partners, config: LiveList) -> Records:
+    """Both ways, each worth 1 at the time of the later like."""
+    later, pairs = np.repeat(gains, np.diff(partners.starts)), np.empty((2, len(partners.items)), PAIR)
+    pairs["anchor"], pairs["other"] = (later["item"], partners.items), (partners.items, later["item"])
+    pairs["level"], pairs["sign"] = later["time"] * rate_of(config), 1
+    return pairs.ravel()
+
+
+def _link_seconds(config: LiveList) -> float:
+    return 3600.0 * (config.link_hours or math.inf)
 
 
 @kernel
@@ -126,24 +166,19 @@ def _fans(runs: Runs, sign: int, counts: Records, end: int) -> int:
 
 
 @kernel
-def _pairs(runs: Runs, sign: int, rules: tuple[bool, int, float, float], pairs: Records, end: int) -> int:
+def _pairs(runs: Runs, sign: int, rules: tuple[bool, float, float], places: Keys, pairs: Records, end: int) -> int:
     """TencentRec's co-rating (Huang et al. 2015) is the smaller of two strengths; here each decays from its time."""
-    is_directed, span, link, rate = rules
+    is_directed, link, rate = rules
     for user in range(len(runs.kept)):
         for at in range(runs.starts[user] + runs.kept[user], runs.starts[user + 1]):
-            like, left = runs.likes[at], span
+            like = runs.likes[at]
             if not _stands(like):
                 continue
             level = _level(like, rate)
             if not is_directed:
                 end = _emit(pairs, end, like["item"], OWN, level, sign)
-            for before in range(at - 1, runs.starts[user] - 1, -1):
-                other = runs.likes[before]
-                if not left or like["time"] - other["time"] > link:
-                    break
-                if not _stands(other) or other["item"] == like["item"]:
-                    continue
-                left -= 1
+            for before in range(_earlier(runs.likes, runs.starts[user], at, link, places)):
+                other = runs.likes[places[before]]
                 if not is_directed:
                     end = _emit(pairs, end, like["item"], other["item"], min(level, _level(other, rate)), sign)
                     end = _emit(pairs, end, other["item"], like["item"], min(level, _level(other, rate)), sign)
@@ -151,6 +186,47 @@ def _pairs(runs: Runs, sign: int, rules: tuple[bool, int, float, float], pairs: 
                     end = _emit(pairs, end, other["item"], OWN, like["time"] * rate, sign)
                     end = _emit(pairs, end, other["item"], like["item"], like["time"] * rate, sign)
     return end
+
+
+@kernel
+def _earlier(likes: Records, first: int, place: int, link: float, places: Keys) -> int:
+    """Fill `places` with those of the likes from `first` on with which one pairs, latest first, and count them."""
+    found = 0
+    for at in range(place - 1, first - 1, -1):
+        if found == len(places) or likes[place]["time"] - likes[at]["time"] > link:
+            break
+        if _stands(likes[at]) and likes[at]["item"] != likes[place]["item"]:
+            places[found], found = at, found + 1
+    return found
+
+
+@kernel
+def _gains(before: Runs, after: Runs, gains: Records) -> int:
+    end = 0
+    for user in range(len(after.kept)):
+        for place in range(after.starts[user] + after.kept[user], after.starts[user + 1]):
+            like, had = after.likes[place], 0.0
+            for at in range(before.starts[user] + before.kept[user], before.starts[user + 1]):
+                if before.likes[at]["item"] == like["item"] and _stands(before.likes[at]):
+                    had = before.likes[at]["weight"]
+            if _stands(like) and like["weight"] > had:
+                gain, end = gains[end], end + 1
+                gain["item"], gain["time"], gain["weight"] = like["item"], like["time"], like["weight"] - had
+                gain["is_new"], gain["first"], gain["place"] = had == 0, after.starts[user], place
+    return end
+
+
+@kernel
+def _partners(likes: Records, gains: Records, link: float, places: Keys, found: Partners) -> None:
+    for step in range(len(gains)):
+        start, total = found.starts[step], 0.0
+        count = _earlier(likes, gains[step]["first"], gains[step]["place"], link, places)
+        for at in range(count):
+            total += likes[places[at]]["weight"]
+        for at in range(count):
+            like = likes[places[at]]
+            found.items[start + at], found.shares[start + at] = like["item"], like["weight"] / total
+        found.starts[step + 1] = start + count
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 A row is a head, whose `item` is an era and whose `score` is the anchor's own total, then the pairs by ascending item.
 An era is a whole number of half-lives since 1970 at which the counts stand, so ageing them rounds nothing.
+The method `mf` keeps the largest of a pair's changes and not their sum: it tells when the pair last formed.
 """
 
 import math
@@ -40,7 +41,7 @@ def add_pairs(tables: Tables, name: str, config: LiveList, changes: Records, clo
     order, firsts = np.empty(len(changes), np.int64), np.cumsum(np.bincount(places + 2, minlength=len(anchors) + 2))
     _group(places, np.argsort(changes["other"]), order, firsts)
     scratch = np.empty(np.diff(old_starts).max() + np.diff(firsts).max(), np.float32)
-    limits = now, config.max_pairs, float(config.min_count)
+    limits = now, config.max_pairs, float(config.min_count), config.method == "mf"
     _add((old, old_starts), changes, order, firsts, limits, (rows, starts), has_total, scratch)
     writes = [Write(PAIRS + name, anchors, split(rows, starts))]
     if config.method == "min":  # each list divides by its neighbours' totals, which must be cheap to fetch
@@ -50,19 +51,30 @@ def add_pairs(tables: Tables, name: str, config: LiveList, changes: Records, clo
 
 def build_lists(tables: Tables, name: str, config: LiveList, anchors: Keys, clock: float) -> Write:
     """The best neighbours of those anchors that have counts."""
-    values = tables.get(PAIRS + name, anchors)
-    anchors, values = anchors[np.fromiter(map(bool, values), np.bool_, len(values))], list(filter(None, values))
-    rows, starts = joined(values, SCORED_ITEM)
+    anchors, rows, starts = counted(tables, name, anchors)
     others, places = distinct(np.delete(rows["item"], starts[:-1]) if config.method == "min" else anchors[:0])
     totals, total_starts = joined(tables.get(TOTALS + name, others), SCORED_ITEM)
-    lists, list_starts = np.empty(min(len(rows), config.k * len(anchors)), SCORED_ITEM), np.zeros_like(starts)
     rules = config.method == "min", float(config.shrink), float(config.min_count), clock * rate_of(config)
-    longest = int(max(np.diff(starts).max(initial=0), 2 * config.k + 64))
-    work = np.empty(longest, np.float32), np.arange(longest, dtype=np.uint32), np.empty(longest, np.int64)
-    best, aged = (np.empty(config.k, np.float32), np.empty(config.k, np.uint32)), np.zeros(len(others))
+    aged, scores = np.zeros(len(others)), np.empty(len(rows), np.float32)
     aged[np.diff(total_starts) > 0] = totals["score"] * np.exp2(totals["item"] - rules[-1])
-    _rank((rows, starts), aged, places, rules, (lists, list_starts), work, best)
-    return Write(LISTS + name, anchors, split(lists, list_starts))
+    _score((rows, starts), aged, places, rules, scores)
+    return Write(LISTS + name, anchors, best_of(rows, starts, scores, config.k))
+
+
+def counted(tables: Tables, name: str, anchors: Keys) -> tuple[Keys, Records, Keys]:
+    """Those anchors that have a row, their rows, and where each starts."""
+    values = tables.get(PAIRS + name, anchors)
+    has_row = np.fromiter(map(bool, values), np.bool_, len(values))
+    return anchors[has_row], *joined(list(filter(None, values)), SCORED_ITEM)
+
+
+def best_of(rows: Records, starts: Keys, scores: Floats, k: int) -> list[bytes]:
+    """Each row's list. `scores` lie beside `rows`, and a negative one leaves its pair out."""
+    lists, list_starts = np.empty(min(len(rows), k * (len(starts) - 1)), SCORED_ITEM), np.zeros_like(starts)
+    longest = int(max(np.diff(starts).max(initial=0), 2 * k + 64))
+    work = np.arange(longest, dtype=np.uint32), np.empty(longest, np.int64)
+    _rank((rows, starts), scores, (lists, list_starts), work, (np.empty(k, np.float32), np.empty(k, np.uint32)))
+    return split(lists, list_starts)
 
 
 @kernel
@@ -79,13 +91,13 @@ def _add(
     changes: Records,
     order: Keys,
     firsts: Keys,
-    limits: tuple[float, int, float],
+    limits: tuple[float, int, float, bool],
     after: _Ragged,
     has_total: Records,
     scratch: Floats,
 ) -> None:
     """Merge each row with its changes, which `order` has by anchor and then by item."""
-    (old, old_starts), (rows, starts), (now, max_pairs, min_count) = before, after, limits
+    (old, old_starts), (rows, starts), (now, max_pairs, min_count, keeps_latest) = before, after, limits
     era = math.floor(now)
     least = min_count * np.exp2(now - era)
     for anchor in range(len(has_total)):
@@ -102,6 +114,7 @@ def _add(
             while change < len(own) and changes[own[change]]["other"] == item:
                 amount = np.exp2(changes[own[change]]["level"] - era)
                 count, peak, change = count + changes[own[change]]["sign"] * amount, max(peak, amount), change + 1
+            count = peak if keeps_latest else count
             if item == OWN or (count > peak * _ROUNDING and count >= least):
                 rows[end]["item"], rows[end]["score"] = era if item == OWN else item, max(count, 0.0)
                 end += 1
@@ -148,30 +161,31 @@ def _nth_largest(bits: Bits, n: int) -> int:
     return found
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-def _rank(
-    counted: _Ragged,
-    totals: Records,
-    places: Keys,
-    rules: tuple[bool, float, float, float],
-    ranked: _Ragged,
-    work: tuple[Floats, Indices, Keys],
-    best: tuple[Floats, Indices],
+@kernel
+def _score(
+    counts: _Ragged, totals: Records, places: Keys, rules: tuple[bool, float, float, float], scores: Floats
 ) -> None:
     """`places` has, for each pair, where its item's total is."""
-    (rows, starts), (lists, list_starts), (is_symmetric, shrink, min_count, now) = counted, ranked, rules
-    (scores, columns, scratch), (best_scores, best_places) = work, best
+    (rows, starts), (is_symmetric, shrink, min_count, now) = counts, rules
     for anchor in range(len(starts) - 1):
         head, pairs = rows[starts[anchor]], rows[starts[anchor] + 1 : starts[anchor + 1]]
-        ageing = np.exp2(head["item"] - now)
+        ageing, own = np.exp2(head["item"] - now), scores[starts[anchor] + 1 :]
         for at in range(len(pairs)):
             count = pairs[at]["score"] * ageing
             norm = max(head["score"] * ageing, count)  # a total that has been dropped was at least the count
             if is_symmetric:
                 norm = math.sqrt(norm * max(totals[places[starts[anchor] - anchor + at]], count))
-            scores[at] = count / (norm + shrink) if count >= max(min_count, 1e-30) else -1.0
-        start = list_starts[anchor]
-        found = pick_best(scores[: len(pairs)], columns, scratch, best_scores, best_places)
+            own[at] = count / (norm + shrink) if count >= max(min_count, 1e-30) else -1.0
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _rank(
+    counts: _Ragged, scores: Floats, ranked: _Ragged, work: tuple[Indices, Keys], best: tuple[Floats, Indices]
+) -> None:
+    (rows, starts), (lists, list_starts), (columns, scratch), (best_scores, best_places) = counts, ranked, work, best
+    for anchor in range(len(starts) - 1):
+        first, last, start = starts[anchor] + 1, starts[anchor + 1], list_starts[anchor]
+        pairs, found = rows[first:last], pick_best(scores[first:last], columns, scratch, best_scores, best_places)
         for at in range(found):
             lists[start + at]["item"], lists[start + at]["score"] = pairs[best_places[at]]["item"], best_scores[at]
         list_starts[anchor + 1] = start + found

@@ -26,6 +26,7 @@ from freshfeed.incremental.counters import (
     rates_of,
     sums_at,
 )
+from freshfeed.incremental.factors import build_factor_lists
 from freshfeed.incremental.pairs import build_lists
 from freshfeed.incremental.tables import Keys, Records, Tables, Write, each_packed, one_each, shard_of, split
 
@@ -90,7 +91,10 @@ def run_cycle(tables: Tables, cycle: Cycle, settings: Settings, born_of: BornOf)
     anchors, waiting = np.concatenate([waiting["item"][:budget], swept]), waiting[budget:]
     waiting = waiting[np.argsort(-waiting["priority"], kind="stable")[: math.ceil(config.agenda * share)]]
 
-    writes = [build_lists(tables, name, each, anchors, cycle.clock) for name, each in settings.stream.lists.items()]
+    writes = [
+        (build_factor_lists if each.method == "mf" else build_lists)(tables, name, each, anchors, cycle.clock)
+        for name, each in settings.stream.lists.items()
+    ]
     writes += [
         Write(names.REFRESHED, anchors, [np.float64(cycle.now).tobytes()] * len(anchors)),
         _as_agendas(waiting, shards, tables.shards),
@@ -150,7 +154,7 @@ def _burials(dead: Records, config: Stream) -> list[Write]:
     if not len(dead):
         return []
     items = dead["item"][dead["slice"] == OVERALL]
-    by_item = set(names.table_names(config.lists)) - {names.COUNTS, names.AGENDAS, names.SWEEPS}
+    by_item = set(names.table_names(config.lists)) - {names.COUNTS, names.AGENDAS, names.SWEEPS, names.LATEST}
     return [Write(names.COUNTS, keys_of(dead), [b""] * len(dead))] + [
         Write(table, items, [b""] * len(items)) for table in sorted(by_item)
     ]

@@ -23,6 +23,8 @@ from freshfeed.incremental.counters import (
     add_counts,
     slice_of,
 )
+from freshfeed.incremental.descent import CategoriesOf, add_latest, latest_of, learn
+from freshfeed.incremental.factors import add_moves
 from freshfeed.incremental.likes import LIKE
 from freshfeed.incremental.pairs import add_pairs
 from freshfeed.incremental.refresh import put_on_agenda
@@ -46,6 +48,8 @@ class Changes(NamedTuple):
     pairs: dict[str, Records]  # PAIR, by list
     names: dict[int, str]  # of the items in `counts`
     clock: float  # the latest event time
+    moves: dict[str, Records]  # of the items' factors, by list of the method `mf`
+    latest: Records  # POSITIVE, for those lists
 
 
 class Activity(NamedTuple):
@@ -90,8 +94,10 @@ class UserStep:
         """The users who liked or rejected something."""
         return list(self._said)
 
-    def finish(self, likes_records: Sequence[bytes | None]) -> tuple[Changes, dict[str, bytes]]:
-        """Takes the `judges`' records of likes, and returns those that changed."""
+    def finish(
+        self, likes_records: Sequence[bytes | None], tables: Tables, categories_of: CategoriesOf
+    ) -> tuple[Changes, dict[str, bytes]]:
+        """Takes the `judges`' records of likes, and returns those that changed. Only `mf` reads the other two."""
         config, room = self._config, self._config.history * LIKE.itemsize
         old = [entries_before(record, self._stamp)[-room:] for record in likes_records]
         before, after = likes.merged(*joined(old, LIKE), *joined(list(self._said.values()), LIKE), config.history)
@@ -104,8 +110,17 @@ class UserStep:
         counts = np.concatenate(
             [_by_slice(np.frombuffer(b"".join(self._counted), _COUNTED)), likes.fan_counts(before, after)]
         )
-        pairs = {name: likes.pair_changes(before, after, each) for name, each in config.lists.items()}
-        return Changes(counts, pairs, {item: name for name, item in self._hashes.items()}, self._clock), records
+        gains = likes.gains_of(before, after) if config.factor_lists else np.empty(0, likes.GAIN)
+        pairs, moves = {}, {}
+        for name, each in config.lists.items():
+            if each.method == "mf":
+                partners = likes.partners_of(after, gains, each)
+                pairs[name] = likes.pairs_formed(gains, partners, each)
+                moves[name] = learn(tables, name, each, gains, partners, categories_of)
+            else:
+                pairs[name] = likes.pair_changes(before, after, each)
+        names = {item: name for name, item in self._hashes.items()}
+        return Changes(counts, pairs, names, self._clock, moves, latest_of(gains)), records
 
     def _count(self, events: list[tuple[Event, float]], marks: Marks, group: int) -> list[tuple[float, bytes]]:
         """Count those that are new, and return the likes among them, each behind its time."""
@@ -135,6 +150,9 @@ def item_step(tables: Tables, changes: Changes, config: Stream) -> list[Write]:
     """`changes` are all that the batch has for some shards, with the clock of the whole log."""
     counters, new = add_counts(tables, changes.counts, config.counters)
     writes = [counters, Write(NAMES, new, [changes.names.get(item, "").encode() for item in new.tolist()])]
+    writes += [add_moves(tables, name, config.lists[name], each) for name, each in changes.moves.items() if len(each)]
+    if len(changes.latest):
+        writes.append(add_latest(tables, changes.latest))
     anchors = []
     for name, pairs in changes.pairs.items():
         if len(pairs):
@@ -144,13 +162,19 @@ def item_step(tables: Tables, changes: Changes, config: Stream) -> list[Write]:
 
 
 def together(parts: Iterable[Changes], clock: float) -> Changes:
-    counts, pairs, names, clocks = zip(*parts, strict=True)
+    counts, pairs, names, clocks, moves, latest = zip(*parts, strict=True)
     return Changes(
         np.concatenate(counts),
-        {name: np.concatenate([each[name] for each in pairs]) for name in pairs[0]},
+        _by_list(pairs),
         {item: name for each in names for item, name in each.items()},
         max(clock, *clocks),
+        _by_list(moves),
+        np.concatenate(latest),
     )
+
+
+def _by_list(parts: Sequence[Mapping[str, Records]]) -> dict[str, Records]:
+    return {name: np.concatenate([each[name] for each in parts]) for name in parts[0]}
 
 
 def _by_slice(counted: Records) -> Records:

@@ -1,12 +1,14 @@
 """Where the items' sums are kept: tables from a 64-bit key to bytes, cut into virtual shards by item."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from freshfeed.config.streaming import LiveList
 
 Keys = NDArray[np.int64]
 Records = NDArray[Any]
@@ -18,9 +20,13 @@ AGENDAS = "agendas"  # shard -> the anchors that wait for a refresh
 SWEEPS = "sweeps"  # shard -> how far its sweep has got
 # And per live list, behind one of these prefixes, by anchor:
 PAIRS, TOTALS, LISTS = "pairs.", "totals.", "lists."
+# Only with lists of the method `mf`:
+FACTORS = "factors."  # per list: item -> its vector, bias and category
+LATEST = "latest"  # 0 -> the last positives of all users
 
 
-def table_names(lists: Iterable[str]) -> list[str]:
+def table_names(lists: Mapping[str, LiveList]) -> list[str]:
+    factors = [FACTORS + name for name, each in lists.items() if each.method == "mf"]
     return [
         COUNTS,
         NAMES,
@@ -28,6 +34,7 @@ def table_names(lists: Iterable[str]) -> list[str]:
         AGENDAS,
         SWEEPS,
         *(each + name for name in lists for each in (PAIRS, TOTALS, LISTS)),
+        *([*factors, LATEST] if factors else []),
     ]
 
 

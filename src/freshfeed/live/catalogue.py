@@ -127,6 +127,10 @@ class Items:
     def born_of(self, hashes: Keys) -> NDArray[np.float64]:
         return self.arrays.items["born"][find_each(self.arrays.row_of, hashes)]
 
+    def categories_of(self, hashes: Keys) -> Keys:
+        """The key of each item's first category; 0 if it has none."""
+        return self.arrays.tokens["key"][self.arrays.items["category"][find_each(self.arrays.row_of, hashes)]]
+
     def head_times(self, tokens: Keys, order: str) -> NDArray[np.float64]:
         """When the first item of each chain was born; 0 for an empty chain."""
         spans = self.arrays.chain_of[tokens * len(self.orders) + self.orders.index(order)]

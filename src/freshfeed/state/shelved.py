@@ -32,6 +32,12 @@ def born_of(store: Store, version: str, hashes: NDArray[np.int64]) -> NDArray[np
     return np.array([record.get("from", 0) for record in item_records(store, version, hashes.tolist())], np.float64)
 
 
+def categories_of(store: Store, version: str, hashes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The key of each item's first category; 0 if it has none."""
+    labels = [record.get("categories") for record in item_records(store, version, hashes.tolist())]
+    return np.array([text_key(each[0], Label.CATEGORY) if each else 0 for each in labels], np.int64)
+
+
 class ShelvedFacts:
     def __init__(self, store: Store, version: str, item_ids: Iterable[str]) -> None:
         item_ids = list(item_ids)

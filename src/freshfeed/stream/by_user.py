@@ -4,6 +4,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from freshfeed.errors import FreshfeedError
@@ -15,7 +16,7 @@ from freshfeed.live.person import group_of
 from freshfeed.live.user import DAY, retractions
 from freshfeed.state.journals import Journals, UserKeys
 from freshfeed.state.link import Script
-from freshfeed.state.shelved import ShelvedFacts
+from freshfeed.state.shelved import ShelvedFacts, categories_of
 from freshfeed.state.user_writes import UserWrites
 from freshfeed.store import Shelf
 from freshfeed.stream.job import Job
@@ -79,7 +80,9 @@ class UsersTask:
             news = self._entries(user_id, facts)
             if news := [each for each in news if each not in journal] if journal else news:
                 entries[self._keys_of(people[user_id]) if owner else self._keys[user_id]] += b"".join(news)
-        changes, likes = step.finish([likes[user_id] for user_id in step.judges])
+        changes, likes = step.finish(
+            [likes[user_id] for user_id in step.judges], job.tables, partial(categories_of, job.store, job.version)
+        )
 
         await self._journals.add(entries, time.time())
         if settings.stream.ready_list and not job.is_rebuild:

@@ -37,9 +37,11 @@ _ANCHORS_PER_TASK = 50_000
 def layout_of(settings: Settings) -> str:
     """Differs when a setting does on which the stored sums depend."""
     config = settings.stream
-    lists = {
+    lists: dict[str, tuple[object, ...]] = {
         name: (each.method, each.half_life_hours, each.link_hours, each.span) for name, each in config.lists.items()
     }
+    for name, each in config.factor_lists.items():
+        lists[name] += each.factors, each.rate, each.confidence_rate, each.l2, each.negatives
     layout = config.shards, config.counters.half_lives_hours, sorted(lists.items()), *sorted(settings.counted_types)
     return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
 

@@ -101,7 +101,8 @@ def _within(changes: Changes, job: Job, shards: list[int]) -> Changes:
     counts = changes.counts[is_own[shard_of(changes.counts["item"], count)]]
     pairs = {name: each[is_own[shard_of(each["anchor"], count)]] for name, each in changes.pairs.items()}
     names = {item: changes.names[item] for item in np.unique(counts["item"]).tolist() if item in changes.names}
-    return Changes(counts, pairs, names, changes.clock)
+    moves = {name: each[is_own[shard_of(each["item"], count)]] for name, each in changes.moves.items()}
+    return changes._replace(counts=counts, pairs=pairs, names=names, moves=moves)
 
 
 def _report(clock: float, outcome: Outcome | None = None) -> pa.RecordBatch:
