@@ -13,7 +13,8 @@ from test_incremental import Sums
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Topic
 from freshfeed.incremental.counters import COUNTER, rates_of, sums_at
-from freshfeed.incremental.tables import COUNTS
+from freshfeed.incremental.factors import factor_dtype
+from freshfeed.incremental.tables import COUNTS, FACTORS
 from freshfeed.services.kafka_server import open_log
 from freshfeed.services.redis_server import open_store
 from freshfeed.state.progress import LIVE_TOPICS, read_progress
@@ -59,9 +60,17 @@ class Wire:
     def counters(self):
         """All of them, as of the log's clock, by item and slice."""
         progress = self.progress()
+        return by_key(self._records(progress, COUNTS, COUNTER), progress.clock, self.settings)
+
+    def factors(self, name):
+        """In order of item."""
+        factors = self._records(self.progress(), FACTORS + name, factor_dtype(self.settings.stream.lists[name]))
+        return factors[np.argsort(factors["item"])]
+
+    def _records(self, progress, table, dtype):
         tables = RedisTables(self.store, progress.epoch, progress.shards)
-        values = [value for shard in range(tables.shards) for value in tables.scan(COUNTS, shard, 0, 10**7)[1]]
-        return by_key(np.frombuffer(b"".join(values), COUNTER), progress.clock, self.settings)
+        values = [value for shard in range(tables.shards) for value in tables.scan(table, shard, 0, 10**7)[1]]
+        return np.frombuffer(b"".join(values), dtype)
 
 
 def by_key(counters, clock, settings):

@@ -16,8 +16,7 @@ from freshfeed.errors import GapError
 from freshfeed.events import id_hash
 from freshfeed.incremental import tables as names
 from freshfeed.incremental.counters import COUNTER, KINDS, OVERALL, rates_of, slice_of, sums_at
-from freshfeed.incremental.pairs import build_lists
-from freshfeed.incremental.refresh import Cycle, run_cycle
+from freshfeed.incremental.refresh import Cycle, lists_of, run_cycle
 from freshfeed.incremental.signal_writer import SignalWriter
 from freshfeed.incremental.signals import shares_of, viewed
 from freshfeed.incremental.steps import Activity, UserStep, item_step
@@ -97,7 +96,7 @@ class Sums:
 
     def scores(self, name):
         anchors = np.array(list(self.ids), np.int64)
-        write = build_lists(self.tables, name, self.settings.stream.lists[name], anchors, self.clock)
+        write = lists_of(self.tables, name, self.settings.stream.lists[name], anchors, self.clock)
         return {
             (self.ids[anchor], self.ids[other]): score
             for anchor, value in zip(write.keys.tolist(), write.values, strict=True)

@@ -19,8 +19,9 @@ from test_incremental import hashes
 
 from freshfeed.backtest.run import backtest
 from freshfeed.eventlog import Topic
-from freshfeed.incremental.tables import LISTS
+from freshfeed.incremental.tables import LISTS, shard_of
 from freshfeed.lake import EVENTS, QUARANTINE
+from freshfeed.live.labels import Label, text_key
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.state.progress import REBUILDING, WRITER, encoded, progress_key
 from freshfeed.state.shards import RedisTables
@@ -32,7 +33,7 @@ from freshfeed.synthetic import planted_log
 MIDNIGHT = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=1)
 # Every cycle sweeps every anchor, so that a list does not depend on where batches happened to end.
 CONFIG = {
-    "stream": {"shards": 4, "refresh": {"per_second": 10**6, "sweep_hours": 1e-9}},
+    "stream": {"shards": 4, "refresh": {"per_second": 10**6, "sweep_hours": 1e-9}, "lists": {"mf": {"method": "mf"}}},
     "kafka": {"archive_seconds": 3600},
     "features": {"clicked": {"count": "click"}},
     # "Today" is the only part of the profile that asks the wall clock.
@@ -54,6 +55,7 @@ def clicks(count, start, seed, items=120, step=1.001):
     ]
 
 
+ITEM_IDS = [f"v{at}" for at in range(90)]
 YESTERDAY = clicks(1500, MIDNIGHT.timestamp() - 2000, seed=1, items=100)
 TODAY = clicks(400, MIDNIGHT.timestamp() + 10, seed=2)
 
@@ -75,7 +77,8 @@ def streaming(home, queries=("live",)):
 def site(shared_home):
     shared_home.configure(**CONFIG)
     shared_home.load(
-        "items", [{"item_id": f"v{at}", "categories": [f"c{at % 4}"], "duration_seconds": 1000} for at in range(90)]
+        "items",
+        [{"item_id": each, "categories": [f"c{at % 4}"], "duration_seconds": 1000} for at, each in enumerate(ITEM_IDS)],
     )
     shared_home.load("events", YESTERDAY)
     shared_home.run("nightly")
@@ -117,6 +120,20 @@ def test_a_rebuild_beside_a_running_stream_gives_the_same_counters(site, played)
     assert_equal_counters(wire.counters(), counters)
     assert not wire.store.client.keys(f"*{before.epoch}*")
     eventually(lambda: said[-1] == "The stream is live." and "The live query waits for a rebuild." in said)
+
+
+def test_the_factors_learn_the_topics_and_know_the_categories(site, played):
+    home, api, wire, _ = site
+    wire.settled()
+    factors, topic_of = wire.factors("mf"), {item: at % 4 for at, item in enumerate(hashes(*ITEM_IDS).tolist())}
+    listed = factors[np.isin(factors["item"], list(topic_of))]
+    topics, vectors = np.array([topic_of[item] for item in listed["item"].tolist()]), listed["weights"][:, :-1]
+    assert listed["category"].tolist() == [text_key(f"c{topic}", Label.CATEGORY) for topic in topics]
+    nearest = np.argmax(vectors @ vectors.T - 2 * np.eye(len(vectors)), axis=1)
+    print("NEAREST", (topics[nearest] == topics).mean())
+    assert (topics[nearest] == topics).mean() > 0.5
+    eventually(lambda: ids(api.similar("v0", list="mf", n=5)) == home.ids("similar", "v0", "--list", "mf", "-n", 5))
+    assert {each["source"] for each in api.similar("v0", list="mf", n=5)["items"]} == {"mf"}
 
 
 def test_http_kafka_and_redis_give_the_backtests_pages(site, played, tmp_path):
@@ -232,9 +249,11 @@ def test_a_batch_that_died_halfway_is_repeated_and_counts_once(site, played, mon
     before, client, apply, broken = wire.settled(), wire.store.client, batches.Batches.apply, []
     shard = f"*{{{before.epoch}.1}}*"
     saved, old = {key: client.dump(key) for key in client.keys(shard)}, wire.counters()
+    factors = []
 
     def dying(self, *arguments):
         progress = apply(self, *arguments)
+        factors.append(wire.factors("mf"))
         if not broken:
             broken.append(client.delete(*client.keys(shard)))
             for key, value in saved.items():
@@ -251,6 +270,10 @@ def test_a_batch_that_died_halfway_is_repeated_and_counts_once(site, played, mon
     wire.send(random.Random(0).sample(events * 2, 2 * len(events)))
     assert (wire.settled().epoch, bool(broken)) == (before.epoch, True)
     assert_equal_counters(wire.counters(), old | expected_counters(home.settings, events))
+    first, again = factors[:2]
+    had_committed = shard_of(first["item"], 4) != 1
+    assert again["item"].tolist() == first["item"].tolist()
+    assert (again["weights"] == first["weights"])[had_committed].all()
 
 
 def test_a_lost_shard_or_an_empty_redis_is_rebuilt_unasked(site, played):

@@ -51,11 +51,11 @@ def learn(
     rates = np.minimum(config.rate * gains["is_new"] + config.confidence_rate * gains["weight"], 1).astype(np.float32)
 
     old = read_factors(tables, name, config, items)["weights"]
-    weights, efforts = old.copy(), np.zeros(len(items), np.float32)
+    weights, efforts = old.copy(), np.zeros((len(items), 2), np.float32)
     _descend(weights, efforts, targets, partners, rates, np.float32(config.l2), np.empty((2, old.shape[1]), np.float32))
 
     moves, liked = np.zeros(len(items), move_dtype(config)), np.unique(targets[:, 0])
-    moves["item"], moves["weights"], moves["effort"] = items, weights - old, efforts
+    moves["item"], moves["weights"], moves["efforts"] = items, weights - old, efforts
     moves["is_liked"][liked], moves["category"][liked] = True, categories_of(items[liked])
     return moves
 
@@ -88,6 +88,7 @@ def _descend(
         user[:], pull[:] = 0, 0
         for at in range(len(own)):
             _mix(user, np.float32(1), weights[own[at]], shares[at])
+        curvature = dot(user, user) + l2
         for at in range(targets.shape[1]):
             row = targets[step, at]
             if at and (row == targets[step, 0] or _is_among(row, own)):
@@ -98,12 +99,13 @@ def _descend(
             _mix(item, keep, user, rate * error)
             item[-1] = keep * item[-1] + rate * error
             shorten(item)
-            efforts[row] += rate
+            efforts[row, 0] += rate * curvature
+            efforts[row, 1] += rate
         for at in range(len(own)):
             part = rate * shares[at]
             _mix(weights[own[at]], np.float32(1) - part * l2, pull, part)
             shorten(weights[own[at]])
-            efforts[own[at]] += part
+            efforts[own[at], 0] += part * curvature
 
 
 @kernel

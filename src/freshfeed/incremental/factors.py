@@ -25,8 +25,11 @@ def factor_dtype(config: LiveList) -> np.dtype:
 
 
 def move_dtype(config: LiveList) -> np.dtype:
-    """What one task's steps added to an item's weights. `effort` is the sum of their rates."""
-    return np.dtype([*factor_dtype(config).descr, ("effort", "<f4"), ("is_liked", "?")])
+    """What one task's steps added to an item's weights.
+
+    `efforts` are about the share of the way to their optimum that the steps went: for the vector, and for the bias.
+    """
+    return np.dtype([*factor_dtype(config).descr, ("efforts", "<f4", (2,)), ("is_liked", "?")])
 
 
 def read_factors(tables: Tables, name: str, config: LiveList, items: Keys) -> Records:
@@ -40,8 +43,9 @@ def add_moves(tables: Tables, name: str, config: LiveList, moves: Records) -> Wr
     """Tasks learn side by side from the same factors. Small moves add up; those that each went far are averaged."""
     items, places = distinct(moves["item"].copy())
     factors, liked = read_factors(tables, name, config, items), moves["is_liked"]
-    overshoot = np.maximum(np.bincount(places, np.minimum(moves["effort"], 1), len(items)), 1)
-    _move(factors["weights"], moves["weights"], places, overshoot)
+    efforts = np.zeros((len(items), 2), np.float32)
+    np.add.at(efforts, places, np.minimum(moves["efforts"], 1))
+    _move(factors["weights"], moves["weights"], places, np.maximum(efforts, 1))
     # Only a positive gives an item factors: it has a counter then, with which they are buried.
     factors["item"][places[liked]], factors["category"][places[liked]] = moves["item"][liked], moves["category"][liked]
     factors = factors[factors["item"] != 0]
@@ -88,10 +92,11 @@ def _seed(stored: Keys, items: Keys, weights: Floats) -> None:
 
 
 @kernel
-def _move(weights: Floats, moves: Floats, places: Keys, overshoot: Records) -> None:
+def _move(weights: Floats, moves: Floats, places: Keys, overshoots: Floats) -> None:
+    bias = moves.shape[1] - 1
     for move in range(len(moves)):
-        for at in range(moves.shape[1]):
-            weights[places[move], at] += moves[move, at] / overshoot[places[move]]
+        for at in range(bias + 1):
+            weights[places[move], at] += moves[move, at] / overshoots[places[move], int(at == bias)]
     for row in range(len(weights)):
         shorten(weights[row])
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from freshfeed.config import Settings
 from freshfeed.config.serving import Pool
-from freshfeed.config.streaming import Refresh, Stream
+from freshfeed.config.streaming import LiveList, Refresh, Stream
 from freshfeed.incremental import tables as names
 from freshfeed.incremental.counters import (
     COUNTER,
@@ -91,10 +91,7 @@ def run_cycle(tables: Tables, cycle: Cycle, settings: Settings, born_of: BornOf)
     anchors, waiting = np.concatenate([waiting["item"][:budget], swept]), waiting[budget:]
     waiting = waiting[np.argsort(-waiting["priority"], kind="stable")[: math.ceil(config.agenda * share)]]
 
-    writes = [
-        (build_factor_lists if each.method == "mf" else build_lists)(tables, name, each, anchors, cycle.clock)
-        for name, each in settings.stream.lists.items()
-    ]
+    writes = [lists_of(tables, name, each, anchors, cycle.clock) for name, each in settings.stream.lists.items()]
     writes += [
         Write(names.REFRESHED, anchors, [np.float64(cycle.now).tobytes()] * len(anchors)),
         _as_agendas(waiting, shards, tables.shards),
@@ -105,6 +102,10 @@ def run_cycle(tables: Tables, cycle: Cycle, settings: Settings, born_of: BornOf)
     return writes, Outcome(
         len(anchors), len(waiting), float(refreshed.min()) if len(refreshed) else None, float(sweeps["covered"].min())
     )
+
+
+def lists_of(tables: Tables, name: str, config: LiveList, anchors: Keys, clock: float) -> Write:
+    return (build_factor_lists if config.method == "mf" else build_lists)(tables, name, config, anchors, clock)
 
 
 def _agendas(tables: Tables, shards: Keys) -> Records:
