@@ -26,7 +26,7 @@ class LiveList(Section):
     confidence_rate: float = Field(0.05, ge=0, le=1, description="`mf`: what each unit of its weight adds to that.")
     l2: float = Field(0.01, ge=0, le=0.5, description="`mf`: the pull of each step towards zero.")
     negatives: int = Field(3, ge=1, le=50, description="`mf`: items drawn as negatives per positive.")
-    category_share: float = Field(0.2, ge=0, le=1, description="`mf`: the part of a score that is the same category.")
+    category_share: float = Field(0.1, ge=0, le=1, description="`mf`: the part of a score that is the same category.")
 
 
 BUILT_IN_LISTS = {"live": LiveList(), "next": LiveList(method="next", half_life_hours=1, link_hours=1, shrink=20)}

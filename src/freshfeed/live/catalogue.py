@@ -129,7 +129,8 @@ class Items:
 
     def categories_of(self, hashes: Keys) -> Keys:
         """The key of each item's first category; 0 if it has none."""
-        return self.arrays.tokens["key"][self.arrays.items["category"][find_each(self.arrays.row_of, hashes)]]
+        tokens: NDArray[np.int32] = self.arrays.items["category"][find_each(self.arrays.row_of, hashes)]
+        return self.arrays.tokens["key"][tokens]
 
     def head_times(self, tokens: Keys, order: str) -> NDArray[np.float64]:
         """When the first item of each chain was born; 0 for an empty chain."""
