@@ -16,8 +16,7 @@ from freshfeed.errors import GapError
 from freshfeed.events import id_hash
 from freshfeed.incremental import tables as names
 from freshfeed.incremental.counters import COUNTER, KINDS, OVERALL, rates_of, slice_of, sums_at
-from freshfeed.incremental.pairs import build_lists
-from freshfeed.incremental.refresh import Cycle, run_cycle
+from freshfeed.incremental.refresh import Cycle, lists_of, run_cycle
 from freshfeed.incremental.signal_writer import SignalWriter
 from freshfeed.incremental.signals import shares_of, viewed
 from freshfeed.incremental.steps import Activity, UserStep, item_step
@@ -58,6 +57,9 @@ class Sums:
         self.settings = Settings(stream=stream, pool=pool or {}, features=features or {})
         self.tables, self.marks, self.likes, self.batch, self.clock, self.ids = MemoryTables(), {}, {}, 0, 0.0, {}
 
+    def categories_of(self, items):
+        return np.zeros_like(items)
+
     def users_step(self, events, pages=(), arrival=NOW + 10**6, group=""):
         activity = defaultdict(lambda: Activity([], []))
         for each in events:
@@ -68,7 +70,9 @@ class Sums:
         step = UserStep(config.stream, config.feedback, NoFacts(), stamp, config.counted_types)
         for user_id, own in activity.items():
             self.marks[user_id] = step.add(user_id, own, self.marks.get(user_id), group) or self.marks[user_id]
-        changes, likes = step.finish([self.likes.get(user_id) for user_id in step.judges])
+        changes, likes = step.finish(
+            [self.likes.get(user_id) for user_id in step.judges], self.tables, self.categories_of
+        )
         self.likes |= likes
         return changes
 
@@ -92,7 +96,7 @@ class Sums:
 
     def scores(self, name):
         anchors = np.array(list(self.ids), np.int64)
-        write = build_lists(self.tables, name, self.settings.stream.lists[name], anchors, self.clock)
+        write = lists_of(self.tables, name, self.settings.stream.lists[name], anchors, self.clock)
         return {
             (self.ids[anchor], self.ids[other]): score
             for anchor, value in zip(write.keys.tolist(), write.values, strict=True)
