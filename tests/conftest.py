@@ -14,6 +14,7 @@ from hypothesis import settings as hypothesis_settings
 from freshfeed.batch.session import start_spark
 from freshfeed.cli import main
 from freshfeed.config import load_settings
+from freshfeed.config.lists import DEFAULT_LISTS
 from freshfeed.lake import Lake
 from freshfeed.services.kafka_server import PrivateKafka
 from freshfeed.services.redis_server import PrivateRedis
@@ -28,7 +29,24 @@ for name in [name for name in os.environ if name.startswith("FRESHFEED_") and "J
     del os.environ[name]
 
 
-PATIENT = {"evaluate", "feedback", "files", "import", "lists", "nightly", "profiles", "public_data", "setup"}
+# The built lists add seconds to each night, so only the tests that ask for the defaults have them.
+ALL_LISTS = {name: each.model_dump(exclude_defaults=True) for name, each in DEFAULT_LISTS.items()}
+COUNTED_LISTS = {name: ALL_LISTS[name] for name in ("rp3beta", "itemcf")}
+PATIENT = {
+    "built_lists",
+    "tune",
+    "vectors",
+    "builder",
+    "evaluate",
+    "feedback",
+    "files",
+    "import",
+    "lists",
+    "nightly",
+    "profiles",
+    "public_data",
+    "setup",
+}
 
 
 def pytest_itemcollected(item):
@@ -71,6 +89,7 @@ class Home:
 
     def configure(self, **values):
         values = {"training": {"nightly": False, "every_minutes": None}} | values  # it takes longer than the rest
+        values = {"lists": COUNTED_LISTS} | values
         self.config.write_text(yaml.safe_dump(values, sort_keys=False))
         self.settings = load_settings(self.config, self.path)
         self.lake = Lake(self.spark, self.settings)

@@ -84,6 +84,11 @@ class Log:
     def name(self, topic: Topic) -> str:
         return self.prefix + topic.value
 
+    def consumer(self, reader: str) -> Consumer:
+        """For partitions that the caller assigns. It joins no group, though the client wants a name for one."""
+        own = {"group.id": self.prefix + reader, "enable.auto.commit": False, "auto.offset.reset": "earliest"}
+        return Consumer({**self.client, **own, "fetch.error.backoff.ms": 100})
+
     def ensure_topics(self, timeout: float) -> None:
         """Create the topics that are missing. Several processes may do so at once."""
 

@@ -155,7 +155,19 @@ RECOMMENDATIONS = Kind(
         Field("score", Form.NUMBER, "prediction"),
     ),
 )
-KINDS = {"events": EVENTS, "items": ITEMS, "users": USERS, "candidates": RECOMMENDATIONS}
+# Whether two items are relevant to each other. `pair` is the key that `freshfeed pairs` exports.
+LABELS = Kind(
+    "labels",
+    (
+        Field("item_id", Form.ID, f"anchor anchor_id item_a item_1 item_id_a item_id_1 left {_ITEM}"),
+        Field(
+            "other_id", Form.ID, "other candidate candidate_id other_item_id item_b item_2 item_id_b item_id_2 right"
+        ),
+        Field("relevant", Form.FLAG, "label is_relevant relevance"),
+        Field("pair", Form.TEXT),
+    ),
+)
+KINDS = {"labels": LABELS, "events": EVENTS, "items": ITEMS, "users": USERS, "candidates": RECOMMENDATIONS}
 
 
 # What Redis holds of an item, and the version that it stands under until one is published.

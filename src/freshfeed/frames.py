@@ -23,7 +23,7 @@ def utc_day(time: Column) -> Column:
 
 def decay(time: Column, day: date, half_life_days: float) -> Column:
     """What is left at the end of `day` of something that happened at `time`."""
-    end = (day - date(1970, 1, 1)).days + 1
+    end = end_of(day) * 1e6 / DAY_MICROS
     return F.pow(0.5, (end - F.unix_micros(time) / DAY_MICROS) / half_life_days)
 
 
@@ -63,3 +63,8 @@ def flat(lists: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """The length of each list, and the values of all of them."""
     joined = lists.combine_chunks() if isinstance(lists, pa.ChunkedArray) else lists
     return joined.value_lengths().fill_null(0).to_numpy(), joined.flatten()
+
+
+def end_of(day: date) -> float:
+    """As Unix time."""
+    return ((day - date(1970, 1, 1)).days + 1) * DAY_MICROS / 1e6

@@ -68,6 +68,8 @@ FEEDBACK = Table(
     "user_id string, item_id string, strength float, time timestamp, impressions long, clicks long, acted boolean",
 )
 LISTS = Table("lists", f"list string, item_id string, {_RANKED}")
+FILES = Table(lake_format.FILES, "name string, part int, bytes binary")
+LABELS = Table("labels", "pair string, item long, other long, item_id string, other_id string, relevant boolean")
 ITEM_STATS = Table(
     "item_stats",
     "item_id string, users long, fans long, impressions long, clicks long, popularity double, last_time timestamp, "

@@ -3,8 +3,8 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from itertools import chain
@@ -26,6 +26,10 @@ MAX_FOLLOWS = 200  # authors per person, the latest
 SCORED_ITEM = np.dtype([("item", "<i8"), ("score", "<f4")])
 # A cluster can lose the data of one node alone. So there a version has this many marks, scattered over the slots.
 MARKS = 256
+# Near-duplicates. The table `lists` has each original's copies; Redis has all families in one entry of that shelf.
+FAMILIES = "catalogue.copies"
+MAX_FAMILY = 200  # copies that are looked at for one item
+COPIES, REFRESHED_MARK = f"{FAMILIES}:", "@"
 _GO_LIVE = """
 if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return 0 end
 redis.call('ZADD', KEYS[1], redis.call('ZRANGE', KEYS[1], -1, -1, 'WITHSCORES')[2] + 1, ARGV[1])
@@ -47,11 +51,22 @@ class Shelf(StrEnum):
     ALIASES = "aliases"  # device id -> user id
     ITEMS = "items"  # item hash in decimal -> JSON
     OVERFLOWS = "overflows"  # user id -> a Bloom filter of the items that a long history has no room for
+    REFRESHED = "refreshed"  # the fields of LISTS that the near-line refresh has written
 
 
 def candidates_list(name: str) -> str:
     """The list that holds an input of candidates, by user id. No configured list can have a dot."""
     return f"candidates.{name}"
+
+
+def queries_list(name: str) -> str:
+    """The list that holds a word2vec vector's items for each word of a search."""
+    return f"queries.{name}"
+
+
+def refreshed_list(name: str, version: str) -> str:
+    """The name under which a server holds what the near-line refresh has rebuilt of a version's list."""
+    return f"{name}{REFRESHED_MARK}{version}"
 
 
 def is_servable(record: dict[str, Any], now: float) -> bool:
@@ -68,6 +83,8 @@ class Manifest:
     lists: list[tuple[str, float]]
     anchors: int
     format: int = FORMAT
+    personal: list[tuple[str, float]] = field(default_factory=list)  # the lists that are per user
+    popular: float = 0
 
 
 class Store:
@@ -113,6 +130,11 @@ class Store:
         replies = self.pipelined(("HMGET", self._key(version, shelf, bucket), *own) for bucket, own in buckets.items())
         found = dict(zip(chain.from_iterable(buckets.values()), chain.from_iterable(replies), strict=True))
         return [found[name] for name in names]
+
+    def fields(self, version: str, shelf: Shelf) -> Iterator[list[str]]:
+        """All of a shelf's, some at a time."""
+        replies = self.pipelined(("HKEYS", self._key(version, shelf, bucket)) for bucket in range(BUCKETS))
+        return ([name.decode() for name in names] for names in replies if names)
 
     def put(self, version: str, shelf: Shelf, entries: Iterable[tuple[bytes, bytes]]) -> None:
         buckets: dict[int, list[bytes]] = defaultdict(list)

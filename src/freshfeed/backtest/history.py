@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time, timedelta
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +13,19 @@ from pyspark.sql import functions as F
 from freshfeed.backtest.lessons import Lesson, Traffic
 from freshfeed.batch import shelves
 from freshfeed.batch.filling import person_values, with_own_words
+from freshfeed.batch.list_job import lessons_in
 from freshfeed.batch.night import Present
 from freshfeed.batch.serving_tables import with_named_vectors
+from freshfeed.builder.build import Builder
 from freshfeed.config import Feedback, Settings
 from freshfeed.feed.plans import Plans
+from freshfeed.frames import end_of
 from freshfeed.lake import EVENTS, POOL, PROFILES
-from freshfeed.lists import audience, barred_items, item_lists, item_stats, popular_lists
+from freshfeed.lists import audience, barred_items, item_stats, popular_lists
 from freshfeed.lists.audience import follows_and_blocks, remembered
+from freshfeed.lists.every import Material, every_list
 from freshfeed.lists.priority import with_priority
-from freshfeed.live.hashing import Keys
+from freshfeed.live.hashing import Keys, Records
 from freshfeed.live.person import Past
 from freshfeed.live.pool import POOL_SCHEMA
 from freshfeed.profiles import (
@@ -45,6 +49,9 @@ class Night(NamedTuple):
     lists: pa.Table  # as `write_hot_lists` takes them
     popular: Keys  # hashes of the items with the most fans
     pasts: dict[str, Past]  # of the people who are asked for until the next night
+    builder: Builder | None
+    sequences: dict[str, dict[str, Records]]
+    later_items: list[dict[str, Any]]  # for the builder: writes of those that come until the next night, in order
 
 
 class Day(NamedTuple):
@@ -62,6 +69,7 @@ class History:
         # Imported interests may have been learnt later, and an item's undated fields say nothing of its age.
         self._users = present.users.withColumn("interests", F.lit(None).cast("map<string,double>"))
         self._items = present.items.localCheckpoint()
+        self._lessons = lessons_in(present.lake)
         self._has_items = not self._items.isEmpty()
         tallies = self._log.groupBy("day", "type").count().collect()
         types = {row.type for row in tallies}
@@ -174,31 +182,47 @@ class History:
         feedback = implicit_feedback(events, items if self._has_items else None, config, last).persist()
         stats = item_stats(feedback, settings.popular, last).persist()
         try:
-            used = {name: each for name, each in settings.lists.items() if each.weight or name in self._named_lists}
+            used = [name for name, each in settings.lists.items() if each.weight or name in self._named_lists]
+            material = Material(last, feedback, events, items, self._lessons.get("served"), self._lessons.get("labels"))
+            made = every_list(material.as_it_was(), settings.with_min_rating(config.min_rating), used)
+            wanted = log.where(F.col("day").between(day, until) & (F.col("is_asked") | F.col("is_taught")))
+            people, lists = wanted.select("user_id").distinct(), made.rows
+            if personal := [name for name in used if settings.lists[name].is_personal]:
+                lists = lists.join(
+                    people.select(F.col("user_id").alias("item_id"), F.lit(True).alias("is_asked")), "item_id", "left"
+                )
+                lists = lists.where(F.col("is_asked") | ~F.col("list").isin(personal)).drop("is_asked")
             members = groups(self._users, settings.popular)
             of_groups = popular_lists(stats, feedback, items, members, settings.popular, last).where(
                 F.col("list") == BY_GROUP
             )
-            lists = of_groups.withColumnRenamed("key", "item_id")
-            lists = lists.unionByName(item_lists(feedback, used, settings.blocks)) if used else lists
+            lists = lists.unionByName(of_groups.withColumnRenamed("key", "item_id"))
             lists = lists.select(
                 "list", F.xxhash64("item_id").alias("anchor"), shelves.hashes(F.col("items")).alias("items"), "scores"
             )
             known = stats.join(items.select("item_id", "published_at", "hidden", "expires_at"), "item_id", "left")
             ranked = with_priority(known.withColumn("hidden", F.lit(False)), settings.pool, midnight)
             popular = stats.where(F.col("fans") > 0).sort(F.desc("fans"), "item_id").limit(_POPULAR)
-            wanted = log.where(F.col("day").between(day, until) & (F.col("is_asked") | F.col("is_taught")))
-            people = wanted.select("user_id").distinct()
             return Night(
                 found,
                 _pool_rows(ranked.select("item_id", "popularity", "priority")),
                 lists.toArrow(),
                 np.array([row[0] for row in popular.select(F.xxhash64("item_id")).collect()], np.int64),
                 self._pasts(F.broadcast(people), events, feedback, config, last),
+                made.builder,
+                made.sequences,
+                self._published_between(midnight, end_of(until)) if made.builder else [],
             )
         finally:
             feedback.unpersist()
             stats.unpersist()
+
+    def _published_between(self, start: float, end: float) -> list[dict[str, Any]]:
+        at = F.unix_micros("published_at") / 1e6
+        rows = self._items.where((at > start) & (at <= end)).withColumns({"published_at": at, "updated_at": at})
+        return list(
+            rows.drop("hidden", "expires_at", "field_times").sort("published_at", "item_id").toArrow().to_pylist()
+        )
 
     @cached_property
     def _named_lists(self) -> set[str]:

@@ -1,6 +1,6 @@
 """Asking the feed and each baseline for a page, and scoring them against the item that the user chose."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -18,15 +18,19 @@ from freshfeed.feed.ranking import Ranked
 from freshfeed.feed.sources import Scope, trending_chart
 from freshfeed.incremental.counters import OVERALL
 from freshfeed.live.entries import Event
-from freshfeed.live.hashing import Keys, find_each
+from freshfeed.live.hashing import Keys, Records, find_each
 from freshfeed.live.user import UserState
 
 RECOMMENDERS = ("feed", "formula", "nightly", TRENDING, "popular")
+# Is told a request's candidates, and which of them the user chose.
+OnRequest = Callable[[Ranked, Records], None]
 
 
 class Judge:
-    def __init__(self, k: int, births: Mapping[int, float], dump: BinaryIO | None) -> None:
-        self.k, self._dump = k, dump
+    def __init__(
+        self, k: int, births: Mapping[int, float], dump: BinaryIO | None, on_request: OnRequest | None = None
+    ) -> None:
+        self.k, self._dump, self._on_request = k, dump, on_request
         self.scores = {name: Scores(k, births) for name in RECOMMENDERS}
 
     def ask(self, query: Query, world: World, night: Night, event: Event) -> Ranked:
@@ -35,6 +39,8 @@ class Judge:
         page, ranked = _page(scope, needs)
         truth, now = id_hash(event["item_id"]), query.now
         self.scores["feed"].add(page.hashes, truth, now, _sources(scope, ranked, truth) if truth in page.hashes else ())
+        if self._on_request:
+            self._on_request(ranked, world.items.hashes[ranked.candidates["row"]] == truth)
         untrained = _page(*prepared(query, replace(world, models={})))[0] if world.model_of(query.plan) else page
         self.scores["formula"].add(untrained.hashes, truth, now)
 

@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from freshfeed.backtest.history import Day, History, midnight_of
-from freshfeed.backtest.judge import Judge
+from freshfeed.backtest.judge import Judge, OnRequest
 from freshfeed.backtest.lessons import Lesson, lessons
 from freshfeed.backtest.player import Pace, Player
 from freshfeed.backtest.site import Site
@@ -38,6 +38,7 @@ def backtest(
     lag_seconds: float = LAG_SECONDS,
     k: int = 10,
     dump: BinaryIO | None = None,
+    on_request: OnRequest | None = None,
     say: Say = print,
 ) -> dict[str, dict[str, Any]]:
     """Metrics at k for `feed`, and for `formula`, `nightly`, `trending` and `popular`. Times need a zone."""
@@ -61,7 +62,7 @@ def backtest(
     if log.where("is_asked").isEmpty():
         raise nothing
     first_times = history.first_times(log)
-    judge = Judge(k, first_times | history.published_times, dump)
+    judge = Judge(k, first_times | history.published_times, dump, on_request)
     player, days = _replay(history, log, taught, Pace(lag_seconds, STEP_SECONDS, start.timestamp()), judge)
     for day in days:
         if day.date >= start.date() and taught and (verdict := player.teacher.train(day.midnight)):

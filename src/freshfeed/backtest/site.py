@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshfeed.backtest.history import Night
+from freshfeed.backtest.near_line import NearLine
 from freshfeed.config import Feedback, Settings
 from freshfeed.feed.query import World
 from freshfeed.feed.rules import Rulebook
@@ -15,7 +17,7 @@ from freshfeed.incremental.refresh import Cycle, run_cycle
 from freshfeed.incremental.signal_writer import SignalWriter
 from freshfeed.incremental.signals import viewed
 from freshfeed.incremental.steps import Activity, UserStep, item_step
-from freshfeed.incremental.tables import NAMES, MemoryTables
+from freshfeed.incremental.tables import NAMES, MemoryTables, Write
 from freshfeed.incremental.trail import Stamp
 from freshfeed.live.blocks import BlockWriter
 from freshfeed.live.catalogue import Items
@@ -56,6 +58,8 @@ class Site:
         entries = sum(len(batch["scores"].flatten()) for batch in batches)
         lists = read_only(write_hot_lists(batches, sum(map(len, batches)), entries))
         self._lists = HotLists(**lists, whole={*self._settings.lists, BY_GROUP})
+        self._near_line = NearLine(night, str(now), self._settings, self._lists, self._tables)
+        self._sequences = night.sequences if night else {}
         self.feedback = night.feedback if night else self.feedback
         self._build(now)
         self._add_stubs(now)
@@ -89,18 +93,19 @@ class Site:
     def step(self, events: Sequence[Event], now: float) -> None:
         """One batch of the live query, and its cycle of the refresh."""
         settings, items = self._settings, self.world.items
-        if events:
-            self._apply(events, now)
+        counted, copies = self._apply(events, now) if events else [], self._near_line.copies
         cycle = Cycle([0], now, self._clock, max(now - self._cycled, 0.01))
         writes, _ = run_cycle(self._tables, cycle, settings, items.born_of)
         self._tables.commit(writes)
-        self._signals.put(writes)
+        self._signals.put([*writes, *self._near_line.step(counted, now, cycle.seconds)])
         self._cycled = now
+        if copies is not self._near_line.copies:
+            self._show()
         if self._signals.is_outgrown:
             self._reload(now)
         self._add_stubs(now)
 
-    def _apply(self, events: Sequence[Event], now: float) -> None:
+    def _apply(self, events: Sequence[Event], now: float) -> list[Write]:
         config, self._batch = self._settings.stream, self._batch + 1
         activity: dict[str, Activity] = defaultdict(lambda: Activity([], []))
         for event in events:
@@ -116,6 +121,7 @@ class Site:
         writes, self._clock = item_step(self._tables, changes, config), changes.clock
         self._tables.commit(writes)
         self._signals.put(writes)
+        return writes
 
     def _reload(self, now: float) -> None:
         """With room for every list, since there is no Redis to fall back on."""
@@ -125,6 +131,7 @@ class Site:
             pool = self._settings.pool
             pool = pool.model_copy(update={"live_lists_mb": 2 * pool.live_lists_mb + 1, "counters": 2 * pool.counters})
             self._settings = self._settings.model_copy(update={"pool": pool})
+        signals.put(self._near_line.written)
         self._signals, self._liked = signals, 0
         self._show()
 
@@ -144,10 +151,16 @@ class Site:
     def _show(self) -> None:
         settings = self._settings
         items = Items(self._writer.arrays, list(settings.index.orders), is_whole=True)
-        weights = {name: each.weight for name, each in settings.lists.items()}
+        weights = {name: each.weight for name, each in settings.lists.items() if not each.is_personal}
         [blocks] = read_only({"": self._blocks.table}).values()
         live = viewed(self._signals.arrays, self._signals.whole)
-        self.world = World(settings, items, self._lists, weights, blocks, self._rules, *live)
+        self.world = replace(
+            World(settings, items, self._lists, weights, blocks, self._rules, *live),
+            personal_weights={name: each.weight for name, each in settings.lists.items() if each.is_personal},
+            refreshed=self._near_line.salts,
+            copies=self._near_line.copies,
+            sequences=self._sequences,
+        )
 
 
 def _pool_of(catalogue: pa.Table, published: int, stats: pa.Table) -> pa.Table:

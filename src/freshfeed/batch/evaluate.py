@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 
 from freshfeed.batch.candidates import ranked
 from freshfeed.batch.exclusions import read_log
+from freshfeed.batch.list_job import lessons_in
 from freshfeed.batch.night import owners_of
 from freshfeed.config import Settings
 from freshfeed.config.inputs import Input
@@ -22,7 +23,9 @@ from freshfeed.events import RECOMMENDATIONS
 from freshfeed.frames import flat, utc_day
 from freshfeed.ingest.tables import read_input
 from freshfeed.lake import ITEMS, PROFILES, USERS, Lake
-from freshfeed.lists import audience, barred_items, item_lists, item_stats, popular_lists, top_n
+from freshfeed.lists import audience, barred_items, item_stats, popular_lists, top_n
+from freshfeed.lists.audience import copies_met, families_of
+from freshfeed.lists.every import Material, every_list
 from freshfeed.profiles import (
     groups,
     implicit_feedback,
@@ -43,43 +46,82 @@ def evaluate(
     items: DataFrame | None = None,
     users: DataFrame | None = None,
     other: DataFrame | None = None,
+    served: DataFrame | None = None,
+    labels: DataFrame | None = None,
 ) -> dict[str, Scores]:
     """Metrics at k for `feed`, for `popular`, and for `other`, another system's recommendations, if given.
 
     A user's relevant items are their positives in `test` that they had not met in `train`.
     """
-    spark = train.sparkSession
-    items = ITEMS.empty(spark) if items is None else ITEMS.conform(items)
-    users = USERS.empty(spark) if users is None else USERS.conform(users)
-    owners = owners_of(users)
-    train, test = merge_aliases(train, owners), merge_aliases(test, owners)
-    settings = settings.model_copy(update={"feedback": with_min_rating(train, settings.feedback)})
-    day = _last_day(train, "training")
-    # Each of these is read several times. A local checkpoint is freed with its last reference, unlike a cache.
-    feedback = implicit_feedback(train, items, settings.feedback, day).localCheckpoint()
-    whole_test = settings.feedback.model_copy(update={"window_days": None})
-    liked = implicit_feedback(test, items, whole_test, _last_day(test, "test")).where(F.col("strength") > 0)
-    relevant = (
-        liked.join(feedback, ["user_id", "item_id"], "left_anti")
-        .groupBy("user_id")
-        .agg(F.collect_list("item_id").alias("relevant"))
-    )
-    truth = Truth.of(
-        relevant.localCheckpoint(), train.select("user_id", "item_id").union(test.select("user_id", "item_id"))
-    )
-    sums = interest_sums(train, items, settings.feedback, settings.profiles, day)
-    profiles = PROFILES.conform(strongest_interests(sums, users, owners, settings.profiles))
-    members = groups(users, settings.popular)
-    people = audience(feedback, barred_items(train, items), profiles, members)
-    people = truth.relevant.select("user_id").join(people, "user_id", "left").localCheckpoint()
-    stats = item_stats(feedback, settings.popular, day).localCheckpoint()
-    used = {name: each for name, each in settings.lists.items() if each.weight}
-    lists = item_lists(feedback, used, settings.blocks).localCheckpoint()
-    popular = popular_lists(stats, feedback, items, members, settings.popular, day)
-    recommenders = {"feed": top_n(people, lists, popular, settings, k), "popular": _most_popular(stats, people, k)}
+    data = Prepared.of(train, test, settings, items, users, served, labels)
+    used = [name for name, each in settings.lists.items() if each.weight]
+    lists = every_list(data.material, data.settings, used).rows.localCheckpoint()
+    people = data.people(lists).localCheckpoint()
+    recommenders = {
+        "feed": top_n(people, lists, data.popular, settings, k),
+        "popular": _most_popular(data.stats, people, k),
+    }
     if other is not None:
-        recommenders["other"] = ranked(merge_aliases(other, owners))
-    return {name: truth.score(rows, k) for name, rows in recommenders.items()}
+        recommenders["other"] = ranked(merge_aliases(other, data.owners))
+    return {name: data.truth.score(rows, k) for name, rows in recommenders.items()}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a night would make of the training events, but for the lists; and what the test events say."""
+
+    settings: Settings
+    material: Material
+    truth: "Truth"
+    stats: DataFrame
+    popular: DataFrame
+    profiles: DataFrame
+    members: DataFrame
+    owners: DataFrame
+
+    @classmethod
+    def of(
+        cls,
+        train: DataFrame,
+        test: DataFrame,
+        settings: Settings,
+        items: DataFrame | None = None,
+        users: DataFrame | None = None,
+        served: DataFrame | None = None,
+        labels: DataFrame | None = None,
+    ) -> "Prepared":
+        spark = train.sparkSession
+        items = ITEMS.empty(spark) if items is None else ITEMS.conform(items)
+        users = USERS.empty(spark) if users is None else USERS.conform(users)
+        owners = owners_of(users)
+        train, test = merge_aliases(train, owners), merge_aliases(test, owners)
+        settings = settings.model_copy(update={"feedback": with_min_rating(train, settings.feedback)})
+        day = _last_day(train, "training")
+        # Each of these is read several times. A local checkpoint is freed with its last reference, unlike a cache.
+        feedback = implicit_feedback(train, items, settings.feedback, day).localCheckpoint()
+        whole_test = settings.feedback.model_copy(update={"window_days": None})
+        liked = implicit_feedback(test, items, whole_test, _last_day(test, "test")).where(F.col("strength") > 0)
+        relevant = (
+            liked.join(feedback, ["user_id", "item_id"], "left_anti")
+            .groupBy("user_id")
+            .agg(F.collect_list("item_id").alias("relevant"))
+        )
+        truth = Truth.of(
+            relevant.localCheckpoint(), train.select("user_id", "item_id").union(test.select("user_id", "item_id"))
+        )
+        sums = interest_sums(train, items, settings.feedback, settings.profiles, day)
+        profiles = PROFILES.conform(strongest_interests(sums, users, owners, settings.profiles))
+        members, stats = groups(users, settings.popular), item_stats(feedback, settings.popular, day).localCheckpoint()
+        popular = popular_lists(stats, feedback, items, members, settings.popular, day)
+        material = Material(day, feedback, train, items, served, labels).as_it_was()
+        return cls(settings, material, truth, stats, popular, profiles, members, owners)
+
+    def people(self, lists: DataFrame) -> DataFrame:
+        """The audience, of those who are scored."""
+        _, feedback, train, items, *_ = self.material
+        barred = barred_items(train, items).unionByName(copies_met(feedback, families_of(lists)))
+        people = audience(feedback, barred, self.profiles, self.members)
+        return self.truth.relevant.select("user_id").join(people, "user_id", "left")
 
 
 def split_lake(spark: SparkSession, settings: Settings, cut: datetime) -> dict[str, DataFrame]:
@@ -89,7 +131,8 @@ def split_lake(spark: SparkSession, settings: Settings, cut: datetime) -> dict[s
     before = F.col("time") < cut
     # A user's imported interests may have been learnt after the cut.
     users = lake.read(USERS).drop("interests")
-    return {"train": events.where(before), "test": events.where(~before), "items": lake.read(ITEMS), "users": users}
+    tables = {"train": events.where(before), "test": events.where(~before), "items": lake.read(ITEMS), "users": users}
+    return tables | lessons_in(lake)
 
 
 def read_recommendations(spark: SparkSession, table: str) -> tuple[DataFrame, dict[str, str]]:

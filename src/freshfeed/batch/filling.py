@@ -16,9 +16,9 @@ from freshfeed.errors import FreshfeedError
 from freshfeed.frames import union_all
 from freshfeed.lake import ITEMS, PUBLISHED
 from freshfeed.lists import audience, barred_items
-from freshfeed.lists.audience import follows_and_blocks, remembered
+from freshfeed.lists.audience import copies_met, families_of, follows_and_blocks, remembered
 from freshfeed.profiles import groups, merge_aliases
-from freshfeed.store import MAX_FOLLOWS, Manifest, Shelf, Store
+from freshfeed.store import FAMILIES, MAX_FOLLOWS, Manifest, Shelf, Store
 
 EXACT_HISTORY = 200
 
@@ -26,8 +26,9 @@ EXACT_HISTORY = 200
 class Filler:
     """Reads follows and blocks from the whole log as it is now, since a block holds from the moment that it is made."""
 
-    def __init__(self, present: Present, store: Store, manifest: Manifest) -> None:
+    def __init__(self, present: Present, store: Store, manifest: Manifest, lists: DataFrame) -> None:
         self._present, self._store, self._manifest = present, store, manifest
+        self._lists, self._families = lists.where(F.col("list") != FAMILIES), families_of(lists)
         self.changes, log = archived_changes(present.lake), present.log()
         self.types = {row.type for row in log.select("type").distinct().collect()}
         # Most logs have neither, and Spark then drops the joins.
@@ -38,7 +39,8 @@ class Filler:
         present, settings = self._present, self._present.settings
         barred = barred_items(self._log.where(F.col("day") <= blocks_until), present.items)
         met = remembered(feedback, settings.seen, date.fromisoformat(self._manifest.day))
-        return audience(met, merge_aliases(barred, present.owners), profiles, groups(present.users, settings.popular))
+        barred = merge_aliases(barred, present.owners).unionByName(copies_met(met, self._families))
+        return audience(met, barred, profiles, groups(present.users, settings.popular))
 
     @contextmanager
     def going_live(self, seen: Stamp, item_ids: DataFrame | None = None) -> Iterator[None]:
@@ -67,9 +69,15 @@ class Filler:
         if lake.version(ITEMS) != catalogue:  # an import wrote to the version that was live a moment ago
             shelves.refresh_items(lake, store, version, item_ids)
 
-    def fill_lists(self, lists: DataFrame, popular: DataFrame, candidates: Iterable[DataFrame]) -> None:
-        by_anchor = lists.withColumn("key", F.xxhash64("item_id").cast("string")).drop("item_id")
-        rows, field = union_all([by_anchor, popular, *candidates]), F.concat_ws(":", "list", "key")
+    def fill_lists(self, popular: DataFrame, candidates: Iterable[DataFrame]) -> None:
+        by_anchor = self._lists.withColumn("key", F.xxhash64("item_id").cast("string")).drop("item_id")
+        # A score of 1 starts each family.
+        members = F.sort_array(F.collect_list("members"))
+        marks = F.transform(members, lambda each: F.transform(each, lambda _, at: (at == 0).cast("float")))
+        copies = self._families.groupBy(F.lit(FAMILIES).alias("list"), F.lit("").alias("key")).agg(
+            F.flatten(members).alias("items"), F.flatten(marks).alias("scores")
+        )
+        rows, field = union_all([by_anchor, copies, popular, *candidates]), F.concat_ws(":", "list", "key")
         shelves.write(self._store, self._manifest.version, rows, field, {Shelf.LISTS: shelves.scored_items()})
 
     def fill_people(self, people: DataFrame) -> None:

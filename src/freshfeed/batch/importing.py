@@ -11,9 +11,10 @@ from freshfeed.batch.serving_tables import write_pool
 from freshfeed.batch.shelves import refresh_items
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
-from freshfeed.events import EVENTS, ITEMS, KINDS, Kind
+from freshfeed.events import EVENTS, ITEMS, KINDS, LABELS, Kind
 from freshfeed.frames import union_all
 from freshfeed.ingest.files import Staged
+from freshfeed.ingest.labels import store_labels
 from freshfeed.ingest.messages import composed
 from freshfeed.ingest.records import expand_flags, keyed, merge_fields, new_events, sample_users
 from freshfeed.ingest.tables import FIRST_DAY, read_input
@@ -117,7 +118,7 @@ class Importer:
     def check(self, raw: DataFrame, kind: Kind, mapping: dict[str, str]) -> tuple[DataFrame, Summary]:
         """The validated rows, good and bad, and their summary."""
         rows = validate(raw, kind, self.settings.feedback.weights, datetime.now(UTC))
-        if self.sample is not None and kind is not ITEMS:
+        if self.sample is not None and kind.key == "user_id":
             rows = sample_users(rows, self.sample)
         time = F.unix_seconds("time") if "time" in kind.forms else F.lit(None).cast("long")
         seconds = F.when(F.col("reason").isNull(), time)
@@ -134,6 +135,8 @@ class Importer:
 
     def store(self, good: DataFrame, kind: Kind, summary: Summary) -> int:
         """Store accepted rows in one commit. Returns what `Summary.stored` counts."""
+        if kind is LABELS:
+            return store_labels(self.lake, good)
         return self._store_events(good, summary) if kind is EVENTS else self._merge(good, kind)
 
     def quarantine(self, bad: DataFrame) -> None:

@@ -13,6 +13,7 @@ from freshfeed.batch.bridge import drain_inputs
 from freshfeed.batch.compaction import compact
 from freshfeed.batch.exclusions import read_log
 from freshfeed.batch.importing import Importer
+from freshfeed.batch.list_job import build_lists
 from freshfeed.batch.night import Night, events_per_day, last_real_day
 from freshfeed.batch.profile_sums import update_profile_sums
 from freshfeed.batch.publish import publish
@@ -22,8 +23,8 @@ from freshfeed.batch.turns import turn
 from freshfeed.batch.versions import HeldError, Stamp, unheld
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say, TooFewSamplesError
-from freshfeed.lake import FEEDBACK, ITEM_STATS, LISTS, POPULAR, PUBLISHED, Lake
-from freshfeed.lists import item_lists, item_stats, popular_lists
+from freshfeed.lake import FEEDBACK, ITEM_STATS, POPULAR, PUBLISHED, Lake
+from freshfeed.lists import item_stats, popular_lists
 from freshfeed.profiles import groups, implicit_feedback, merge_aliases
 from freshfeed.profiles.feedback import weighed
 from freshfeed.services.kafka_server import has_log
@@ -62,12 +63,6 @@ def build_feedback(night: Night) -> str:
     return "one strength per user and item" + (
         f"; ratings from {config.min_rating:g} up are positive" if scale_was_found else ""
     )
-
-
-def build_lists(night: Night) -> str:
-    lists = night.settings.lists
-    night.write(LISTS, item_lists(night.read(FEEDBACK, "feedback"), lists, night.settings.blocks), lists=list(lists))
-    return ", ".join(lists)
 
 
 def build_popular(night: Night) -> str:

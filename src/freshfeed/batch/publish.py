@@ -19,6 +19,7 @@ from freshfeed.lake import (
     APPENDED,
     DAY_SECONDS,
     FEEDBACK,
+    FILES,
     HOT_LISTS,
     ITEM_STATS,
     LISTS,
@@ -31,7 +32,7 @@ from freshfeed.lake import (
 from freshfeed.lists import top_n
 from freshfeed.profiles import strongest_interests
 from freshfeed.services.redis_server import open_store, save
-from freshfeed.store import Manifest
+from freshfeed.store import Manifest, queries_list
 
 
 def publish(night: Night) -> str:
@@ -50,16 +51,20 @@ def _publish(night: Night, before: Stamp) -> str:
     store = open_store(settings)
     store.live()  # fails now, and not after the work, if Redis is down or of another format
     night.write(PROFILES, strongest_interests(sums, night.users, night.owners, settings.profiles))
-    filler = Filler(night, store, manifest)
+    filler = Filler(night, store, manifest, lists)
     people = filler.audience(feedback, lake.read(PROFILES), night.day)
     tables = [FEEDBACK, LISTS, ITEM_STATS, POPULAR, PROFILES, HOT_LISTS, *write_blocks(night, filler.standing)]
     write_pool(lake, settings)
-    write_hot_lists(night, lists, popular, [name for name, weight in manifest.lists if weight])
+    built = [name for name, _ in manifest.lists if settings.lists[name].is_built]
+    hot = [name for name, weight in manifest.lists if weight and name not in built]
+    write_hot_lists(night, lists, popular, [*hot, *map(queries_list, settings.vectors)], built)
+    if files := lake.stamp(LISTS).get("files", []):
+        tables.append(FILES)
     if n := settings.recommend.top_n:
         night.write(RECOMMENDATIONS, top_n(people, lists, popular, settings, n, _unservable(night.items)))
         tables.append(RECOMMENDATIONS)
     with filler.going_live(before):
-        filler.fill_lists(lists, popular, candidate_lists(night))
+        filler.fill_lists(popular, candidate_lists(night))
         filler.fill_people(people)
     with ThreadPoolExecutor(1) as background:
         saved = background.submit(save, store, settings)
@@ -72,6 +77,9 @@ def _publish(night: Night, before: Stamp) -> str:
             "exclusions": night.exclusion_ids,
             "tables": pins(lake, tables),
             "lists": manifest.lists,
+            "personal": manifest.personal,
+            "popular": manifest.popular,
+            "files": files,
             "anchors": manifest.anchors,
             "min_rating": night.feedback_config.min_rating if "rating" in filler.types else None,
         }
@@ -82,12 +90,13 @@ def _publish(night: Night, before: Stamp) -> str:
 
 
 def _new_manifest(night: Night) -> Manifest:
-    configured = night.settings.lists
+    configured, config = night.settings.lists, night.settings.recommend
     weights = [(name, configured[name].weight) for name in night.lake.stamp(LISTS)["lists"] if name in configured]
-    if not weights:
-        raise FreshfeedError("None of the configured lists is built. Run the lists job first.")
+    personal = [each for each in weights if configured[each[0]].is_personal]
+    if not (weights := [each for each in weights if each not in personal]):
+        raise FreshfeedError("None of the configured lists per item is made. Run the lists job first.")
     version = f"{night.day:%Y%m%d}-{secrets.token_hex(4)}"
-    return Manifest(version, night.day.isoformat(), weights, night.settings.recommend.anchors)
+    return Manifest(version, night.day.isoformat(), weights, config.anchors, personal=personal, popular=config.popular)
 
 
 def _record_and_sweep(night: Night, stamp: Stamp, pinned: list[Table]) -> None:

@@ -73,7 +73,8 @@ def refill(
     """Make a version live in Redis with its own lists and histories, and today's items, blocks and users."""
     lists = [(name, weight) for name, weight in entry["lists"]]
     anchors = entry.get("anchors", present.settings.recommend.anchors)
-    filler = Filler(present, store, Manifest(entry["version"], entry["day"], lists, anchors))
+    blended = {name: entry[name] for name in ("personal", "popular") if name in entry}
+    filler = Filler(present, store, Manifest(entry["version"], entry["day"], lists, anchors, **blended), tables[LISTS])
     try:
         candidates = list(candidate_lists(present))
     except FreshfeedError as error:  # another system's table must not keep the rest from coming back
@@ -81,6 +82,6 @@ def refill(
         candidates = []
     item_ids = tables[ITEM_STATS].select("item_id").union(present.lake.read(ITEMS).select("item_id"))
     with filler.going_live(seen, item_ids):
-        filler.fill_lists(tables[LISTS], tables[POPULAR], candidates)
+        filler.fill_lists(tables[POPULAR], candidates)
         filler.fill_people(filler.audience(tables[FEEDBACK], tables[PROFILES]))
     return filler

@@ -48,8 +48,11 @@ def write_pool(lake: Lake, settings: Settings, stats_version: int | None = None)
                 return
 
 
-def write_hot_lists(night: Night, lists: DataFrame, popular: DataFrame, names: list[str]) -> None:
-    """The groups' lists, then the named lists of the anchors with the highest priority."""
+def write_hot_lists(night: Night, lists: DataFrame, popular: DataFrame, names: list[str], bounded: list[str]) -> None:
+    """The groups' lists, then the named lists of the anchors with the highest priority.
+
+    The `bounded` lists come whole and beside the budget, so that an item that has none costs no look-up in Redis.
+    """
     config = night.settings.pool
     of_groups = popular.where(F.col("list") == BY_GROUP).withColumnRenamed("key", "item_id")
     rows = lists.where(F.col("list").isin(names)).unionByName(of_groups)
@@ -59,8 +62,9 @@ def write_hot_lists(night: Night, lists: DataFrame, popular: DataFrame, names: l
         rows = rows.join(night.lake.read(POOL).select("item_id", "priority"), "item_id", "left")
         rows = rows.withColumn("priority", F.when(F.col("list") == BY_GROUP, 2.0**40).otherwise(F.col("priority")))
         rows, whole = rows.where(within_budget(rows, F.xxhash64("item_id"), cost, budget)), []
+    rows = union_all([rows, lists.where(F.col("list").isin(bounded))]) if bounded else rows
     hashes = {"anchor": F.xxhash64("item_id"), "items": shelves.hashes(F.col("items"))}
-    night.write(HOT_LISTS, rows.withColumns(hashes), whole=whole)
+    night.write(HOT_LISTS, rows.withColumns(hashes), whole=[*whole, *bounded])
 
 
 def write_blocks(present: Present, standing: DataFrame) -> list[Table]:

@@ -1,7 +1,8 @@
 """The stamp of `published`: the live version, what it was made from, and the versions before it.
 
 A version's entry has its `version`, `day`, `at` (when it was published), `previous` (what was live then), `events`,
-`exclusions`, the Delta versions of its `tables`, and what a reader needs: `lists`, `anchors` and `min_rating`.
+`exclusions`, the Delta versions of its `tables`, and what a reader needs: `lists`, `personal`, `popular`, `anchors`,
+`files` and `min_rating`.
 """
 
 from datetime import date

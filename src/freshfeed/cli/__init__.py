@@ -14,12 +14,14 @@ from freshfeed.cli import (
     demo,
     evaluating,
     importing,
+    labelling,
     nightly,
     operating,
     serving,
     setup,
     streaming,
     training,
+    tuning,
 )
 from freshfeed.cli.shell import Invocation, say
 from freshfeed.errors import FreshfeedError
@@ -45,6 +47,8 @@ for command in (
     streaming.rebuild,
     evaluating.evaluate,
     backtesting.backtest,
+    tuning.tune,
+    labelling.pairs,
     demo.demo,
     setup.doctor,
     setup.jars,

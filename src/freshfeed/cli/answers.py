@@ -56,4 +56,6 @@ def _is_held(settings: Settings) -> bool:
 def _reason(item: Json) -> str:
     if item["source"] in _REASONS:
         return _REASONS[item["source"]].format(item["because"])
+    if item["because"] is None:
+        return f"suits this user ({item['source']})"
     return f"goes with {item['because_title'] or item['because']} ({item['source']})"

@@ -75,4 +75,7 @@ def evaluate(
 def _only(settings: Settings, name: str) -> Settings:
     if name not in settings.lists:
         raise FreshfeedError(f"The config has no list {name!r}. It has: {', '.join(settings.lists)}.")
-    return settings.model_copy(update={"lists": {name: settings.lists[name].model_copy(update={"weight": 1.0})}})
+    lists = {each: config.model_copy(update={"weight": float(each == name)}) for each, config in settings.lists.items()}
+    return settings.model_copy(
+        update={"lists": lists, "recommend": settings.recommend.model_copy(update={"popular": 0})}
+    )

@@ -29,7 +29,7 @@ BRIEF_ROWS = 100_000
 @reads_files
 def import_records(
     context: typer.Context,
-    what: Literal["events", "items", "users"],
+    what: Literal["events", "items", "users", "labels"],
     options: FileOptions,
     files: Annotated[
         list[Path] | None, typer.Argument(help="CSV, TSV, JSON Lines or Parquet files, or folders.")
@@ -41,7 +41,7 @@ def import_records(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the mapping, times and rejects only.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Read events, items or users into the lake. Importing twice changes nothing."""
+    """Read events, items, users or labelled pairs into the lake. Importing twice changes nothing."""
     settings, kind = context.obj.settings, KINDS[what]
     if bool(files) == bool(source) or (source and options != FileOptions()) or (files and (first or last)):
         raise FreshfeedError("Give either files with their options, or --input NAME with --from and --to.")

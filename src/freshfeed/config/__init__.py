@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import yaml
 from pydantic import (
@@ -33,6 +33,9 @@ from freshfeed.config.learning import (
     Samples,
     Training,
 )
+from freshfeed.config.lists import DEFAULT_LISTS, Building, Vector, check_names
+from freshfeed.config.lists import Blocks as Blocks
+from freshfeed.config.lists import ItemList as ItemList
 from freshfeed.config.section import Folder, Name, Section, Weight, problems
 from freshfeed.config.serving import Kafka, Pool, Seen, Serve
 from freshfeed.config.streaming import Stream
@@ -77,28 +80,6 @@ class Feedback(Section):
         return BUILT_IN_WEIGHTS | weights
 
 
-class ItemList(Section):
-    method: Literal["cosine", "bm25", "min", "rp3beta"] = Field("cosine", description="The similarity.")
-    k: int = Field(100, ge=1, le=2000, description="Neighbours kept per item.")
-    weight: NonNegativeFloat = Field(1, description="Factor in recommendations. 0 keeps the list for `similar` only.")
-    binary: bool = Field(False, description="Count every positive as 1, whatever its strength.")
-    normalize: bool = Field(False, description="Scale each item's scores to sum to 1.")
-    max_inbound: PositiveInt | None = Field(None, description="Keep an item in only this many lists, its best.")
-    shrink: NonNegativeFloat = Field(0, description="`cosine`, `min`: distrust of pairs with few shared users.")
-    k1: PositiveFloat = Field(1.2, description="`bm25`: how slowly strength saturates.")
-    b: float = Field(0.75, ge=0, le=1, description="`bm25`: how far popular items are scaled down.")
-    alpha: float = Field(0.6, gt=0, le=2, description="`rp3beta`: power on each step of the walk.")
-    beta: float = Field(0.2, ge=0, le=2, description="`rp3beta`: penalty on popular neighbours.")
-
-
-class Blocks(Section):
-    max_history: int = Field(500, ge=2, description="Items kept per user. A user's cost grows with its square.")
-    max_users: PositiveInt = Field(20_000, description="An anchor with more users is scored on about this many.")
-    seed: int = Field(0, description="Picks the items and users that the two caps keep.")
-    max_entries: PositiveInt = Field(12_000_000, description="History entries per task; each takes about 100 bytes.")
-    count: PositiveInt | None = Field(None, description="Unset: the fewest that fit, or one per core up to 4.")
-
-
 class Profiles(Section):
     half_life_days: PositiveFloat = Field(30, description="An interest halves at this age.")
     keep: PositiveInt = Field(30, description="Categories, tags and authors published per person, of each.")
@@ -114,6 +95,7 @@ class Popular(Section):
 
 class Recommend(Section):
     anchors: PositiveInt = Field(200, description="A user's strongest items whose lists are blended.")
+    popular: NonNegativeFloat = Field(0, description="What the popular list weighs among them, beside a click's 1.")
     top_n: int = Field(0, ge=0, le=1000, description="Write this many items per user to `recommendations`. 0: off.")
 
 
@@ -142,12 +124,6 @@ class Jars(Section):
     mirror: SecretStr | None = Field(None, description="URL of a Maven repository to fetch them from.")
 
 
-DEFAULT_LISTS = {
-    "rp3beta": ItemList(method="rp3beta", normalize=True),
-    "itemcf": ItemList(method="cosine", shrink=10, weight=0),
-}
-
-
 class Settings(
     BaseSettings, frozen=True, env_prefix="FRESHFEED_", env_nested_delimiter="__", env_parse_none_str="null"
 ):
@@ -156,6 +132,8 @@ class Settings(
     lists: dict[Name, ItemList] = Field(
         DEFAULT_LISTS, min_length=1, description="Replaces the default lists. `similar` shows the first."
     )
+    vectors: dict[Name, Vector] = Field({}, max_length=12, description="Beside `words`, `topics` and the items' own.")
+    building: Building = Building()
     blocks: Blocks = Blocks()
     profiles: Profiles = Profiles()
     popular: Popular = Popular()
@@ -202,6 +180,11 @@ class Settings(
         for name, feature in self.features.items():
             if feature.half_life_hours not in (None, *half_lives):
                 raise ValueError(f"features.{name}.half_life_hours must be one of the stream's: {half_lives}")
+        return self
+
+    @model_validator(mode="after")
+    def _lists_name_what_exists(self) -> Self:
+        check_names(self.lists, self.vectors, self.stream.lists)
         return self
 
     @field_validator("objectives", mode="before")
@@ -269,7 +252,7 @@ def as_url(place: str) -> str:
 def load_settings(config: Path | str | None = None, home: Path | str | None = None) -> Settings:
     """Read the file (or the one that `FRESHFEED_CONFIG` names) and the environment. `home` overrides both."""
     config = config or os.environ.get("FRESHFEED_CONFIG")
-    values = _read_yaml(Path(config)) if config else {}
+    values = read_yaml(Path(config)) if config else {}
     # The environment may change one key of a default list, so the defaults must be there to merge with.
     values.setdefault("lists", {name: entry.model_dump() for name, entry in DEFAULT_LISTS.items()})
     try:
@@ -301,7 +284,7 @@ class _Loader(yaml.SafeLoader):
         )
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:  # given a stream, an error names the line and does not quote it, secret and all
             values = yaml.load(file, _Loader) or {}

@@ -21,6 +21,8 @@ SourceKind = Literal[
     "followed",
     "group",
     "candidates",
+    "queries",
+    "sequence",
     "pool",
     "all",
 ]
@@ -31,6 +33,8 @@ BUILT_IN_SOURCES: Overlay = {
     "live": {"kind": "live", "quota": 40, "weight": 0.5},
     "searches": {"kind": "searches", "quota": 40, "weight": 1.0},
     "followed": {"kind": "followed", "quota": 30, "weight": 0.6, "order": "new"},
+    "content": {"kind": "lists", "quota": 30, "weight": 0.2, "name": "content"},
+    "fresh": {"kind": "lists", "quota": 15, "weight": 0.1, "name": "fresh"},
     "tags": {"kind": "tags", "quota": 50, "weight": 0.2},
     "categories": {"kind": "categories", "quota": 50, "weight": 0.2},
     "authors": {"kind": "authors", "quota": 30, "weight": 0.2},
@@ -56,7 +60,7 @@ class Source(Section):
     order: Name = Field("hot", description="For a source that reads the index: one of `index.orders`.")
     name: Name | None = Field(
         None,
-        description="The list, input or pool (unset: the weighted lists, or its name); a `scene` or `group` trend.",
+        description="The list, vector, input or pool (unset: the weighted lists, or its name); `scene` or `group`.",
     )
 
 

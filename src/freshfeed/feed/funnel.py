@@ -62,7 +62,7 @@ def prepare(query: Query, world: World) -> tuple[Scope, dict[str, list[str]]]:
     entries = person.state.entries
     group = person.group(world.settings.popular.group_by)
     gate, profile = gate_for(query, world, entries), profile_of(query, world, entries)
-    scope = Scope(query, world, gate, profile, Lists(world.hot_lists), Lists(world.live_lists), group)
+    scope = Scope(query, world, gate, profile, world.nightly_lists(), Lists(world.live_lists), group)
     want_last_lists(world, profile, scope.live_lists)
     sources = query.plan.feed.sources.items()
     return scope, {name: KINDS[each.kind].want(scope, name, each) for name, each in sources if each.quota}
@@ -160,7 +160,7 @@ def _recall(scope: Scope, needs: dict[str, list[str]], trace: Trace) -> Recall:
     disliked = scope.profile.disliked
     for turn in turns if len(disliked.keys) else ():
         if turn.config.kind == "lists":
-            weights = list_weights(scope.world, turn.config)
+            weights = list_weights(scope.world.list_weights, turn.config)
             recall.demote(blend(scope.lists, weights, disliked, first=len(scope.profile.anchors.keys)))
     return recall
 

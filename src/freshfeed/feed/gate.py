@@ -18,6 +18,7 @@ from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import NO_KEYS, Keys, Records, bounds, find, new_table, put
 from freshfeed.live.labels import Label, attribute_key, number_of, parts_of, text_key, values_of
 from freshfeed.live.person import NO_PAST
+from freshfeed.store import MAX_FAMILY
 
 ANY_OF, NONE_OF, AT_LEAST, AT_MOST = range(4)
 # `first` and `last` bound the test's values among the operands.
@@ -34,6 +35,7 @@ class Gate(NamedTuple):
     excluded: Records  # marks of the items that are known exactly
     seen: Words
     overflow: Words
+    copies: Records  # near-duplicates, in rings
     own_authors: Keys  # tokens
     blockers: Keys  # those of the user's ids that ever blocked an author
     blocks: Records
@@ -60,6 +62,7 @@ def gate_for(query: Query, world: World, entries: Records | None) -> Gate:
         excluded,
         state.filters,
         past.overflow,
+        world.copies,
         _keys([token for each in person.ids if (token := items.token(each, Label.AUTHOR))]),
         _keys([key for key in map(text_key, person.ids) if find(world.blocks, key)]),
         world.blocks,
@@ -116,6 +119,19 @@ def is_allowed(catalogue: Catalogue, gate: Gate, row: int) -> bool:
 
 @kernel
 def is_excluded(gate: Gate, item: int) -> bool:
+    """Meeting one copy counts for all."""
+    copy = item
+    for _ in range(MAX_FAMILY):
+        if _was_met(gate, copy):
+            return True
+        copy = find(gate.copies, copy)
+        if copy in (0, item):
+            break
+    return False
+
+
+@kernel
+def _was_met(gate: Gate, item: int) -> bool:
     if find(gate.excluded, _mark(item)):
         return True
     if len(gate.overflow) and seen.has_bits(gate.overflow, 0, len(gate.overflow), NIGHTLY_PROBES, item):

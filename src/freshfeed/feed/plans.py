@@ -1,6 +1,7 @@
 """Scenes and experiments: which settings a request runs under. Stages never learn an experiment's name."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
-from freshfeed.config.feed import Feed, Source, SourceKind, overlaid
+from freshfeed.config.feed import BUILT_IN_SOURCES, Feed, Source, SourceKind, overlaid
 from freshfeed.config.learning import BUILT_IN_OBJECTIVES
 from freshfeed.config.section import problems
 from freshfeed.errors import FreshfeedError
@@ -85,6 +86,11 @@ class Plans:
         sources = (named for plan in self._plans.values() for named in plan.feed.sources.items())
         return {source.name or name for name, source in sources if source.kind == kind}
 
+    def readers(self, lists: Collection[str]) -> set[str]:
+        """The sources that read one of these lists by its name."""
+        sources = (named for plan in self._plans.values() for named in plan.feed.sources.items())
+        return {name for name, source in sources if source.kind == "lists" and source.name in lists}
+
     @cached_property
     def pools(self) -> set[str]:
         return self.names("pool")
@@ -141,8 +147,12 @@ class Plans:
             raise FreshfeedError(f"Bad settings in {place}. goals: no objective is named {unknown[0]!r}.")
         for name, source in feed.sources.items():
             checks = [("order", source.order, list(settings.index.orders))]
-            if source.kind == "lists" and source.name:
-                checks.append(("list", source.name, list(settings.lists)))
+            # A built-in source finds nothing where the config has lists of its own.
+            if source.kind == "lists" and source.name not in (None, BUILT_IN_SOURCES.get(name, {}).get("name")):
+                checks.append(("list", str(source.name), list(settings.lists)))
+            if method := {"queries": "word2vec", "sequence": "gru"}.get(source.kind):
+                vectors = [each for each, vector in settings.vectors.items() if vector.method == method]
+                checks.append((f"{method} vector", source.name or name, vectors))
             if source.kind == "live":
                 checks.append(("live list", source.name or name, list(settings.stream.lists)))
             if source.kind == "trending" and source.name:

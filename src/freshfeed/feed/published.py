@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freshfeed.bloom import holds_each
+from freshfeed.config.lists import CONTENT_LIST
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import id_hash
 from freshfeed.incremental.tables import LISTS
@@ -18,7 +19,7 @@ from freshfeed.similarity.blend import BY_CATEGORY, OVERALL, Sources, blend
 from freshfeed.similarity.rows import Rows
 from freshfeed.state.shards import RedisTables
 from freshfeed.state.shelved import known_records
-from freshfeed.store import SCORED_ITEM, Manifest, Shelf, Store, is_servable
+from freshfeed.store import COPIES, SCORED_ITEM, Manifest, Shelf, Store, is_servable
 
 MAX_ITEMS = 1000
 Json = dict[str, Any]
@@ -40,7 +41,7 @@ class Published:
     def similar(
         self, item_id: str, n: int, now: datetime, list_name: str | None = None, is_held: Callable[[], bool] = bool
     ) -> Json:
-        """An item's neighbours. One that has none gets what is popular in its first category, as a fallback.
+        """An item's neighbours. Without any, those by content; or else, as a fallback, its category's popular items.
 
         No live list is read while a rollback `is_held`. That takes a moment to find out, so it is asked last.
         """
@@ -61,16 +62,18 @@ class Published:
         if wants_live and self._live_tables and self._live_lists and not is_held():
             source = list_name or self._live_lists[0]
             entries = np.frombuffer(self._live_tables.get(LISTS + source, np.array([anchor]))[0], SCORED_ITEM)
+        if not (list_name or len(entries)) and CONTENT_LIST in names:
+            source, [entries] = CONTENT_LIST, self._scored(Shelf.LISTS, [f"{CONTENT_LIST}:{anchor}"])
         if fallback := not len(entries) and bool(record.get("categories")):
             source, because = BY_CATEGORY, {"because": record["categories"][0], "because_title": None}
             [entries] = self._scored(Shelf.LISTS, [f"{source}:{because['because']}"])
-        entries = entries[entries["item"] != anchor]
-        items = [
-            _entry(each, score, source) | because
-            for each, score in zip(self._records(entries["item"].tolist()), entries["score"], strict=True)
-            if is_servable(each, now.timestamp())
-        ]
-        return {"items": items[:n], "fallback": fallback, "versions": self._versions()}
+        hashes = entries["item"].tolist()
+        # One item of each family of copies, and none of the anchor's.
+        items: dict[int, Json] = {self._family(anchor): {}}
+        for item, each, score in zip(hashes, self._records(hashes), entries["score"], strict=True):
+            if is_servable(each, now.timestamp()):
+                items.setdefault(self._family(item), _entry(each, score, source) | because)
+        return {"items": list(items.values())[1 : n + 1], "fallback": fallback, "versions": self._versions()}
 
     def recommend(self, user_id: str, n: int, now: datetime) -> Json:
         """The blend of the lists of the user's strongest items, filled up from the popular lists."""
@@ -80,7 +83,7 @@ class Published:
         [history] = self._scored(Shelf.HISTORIES, [person])
         [record] = self.store.get(self.manifest.version, Shelf.PEOPLE, [person])
         [overflow] = self.store.get(self.manifest.version, Shelf.OVERFLOWS, [person])
-        items = self._best(history, overflow or b"", json.loads(record or "{}").get("fallbacks", {}), n, now)
+        items = self._best(person, history, overflow or b"", json.loads(record or "{}").get("fallbacks", {}), n, now)
         return {
             "request_id": None,  # nothing is logged as served
             "items": items,
@@ -92,24 +95,33 @@ class Published:
         }
 
     def _best(
-        self, history: NDArray[np.void], overflow: bytes, fallbacks: dict[str, float], n: int, now: datetime
+        self,
+        person: str,
+        history: NDArray[np.void],
+        overflow: bytes,
+        fallbacks: dict[str, float],
+        n: int,
+        now: datetime,
     ) -> list[Json]:
         weights = {name: weight for name, weight in self.manifest.lists if weight}
         anchors = history["item"][history["score"] > 0][: self.manifest.anchors]
-        names = [*(f"{name}:{anchor}" for anchor in anchors for name in weights), *fallbacks, f"{OVERALL}:"]
+        own = {f"{name}:{id_hash(person)}": weight for name, weight in self.manifest.personal if weight}
+        names = [*(f"{name}:{anchor}" for anchor in anchors for name in weights), *own, *fallbacks, f"{OVERALL}:"]
         personal = len(anchors) * len(weights)
         lists = self._scored(Shelf.LISTS, names)
         hashes = np.unique(np.concatenate([each["item"] for each in [history, *lists]]))
         row_of = np.full((len(hashes), len(weights)), -1)
         row_of[np.searchsorted(hashes, anchors)] = np.arange(personal).reshape(len(anchors), len(weights))
         servable = ~holds_each(overflow, hashes)
-        sources = Sources(_rows(lists, hashes), row_of, np.array([*weights.values()], float), len(names) - 1, servable)
-        spare = Rows.of([len(fallbacks)], np.arange(personal, len(names) - 1), list(fallbacks.values()))
+        of_items, overall = np.array([*weights.values()], float), len(names) - 1
+        sources = Sources(_rows(lists, hashes), row_of, of_items, overall, servable, self.manifest.popular)
+        theirs = Rows.of([len(own)], personal + np.arange(len(own)), list(own.values()))
+        spare = Rows.of([len(fallbacks)], np.arange(personal + len(own), overall), list(fallbacks.values()))
         # Only the records of the winners are read. If some may not be served, look further down, then blend again.
         depth = n
         while True:
             items, scores, rows = (
-                each[0] for each in blend(_rows([history], hashes), spare, sources, len(anchors), depth)
+                each[0] for each in blend(_rows([history], hashes), theirs, spare, sources, len(anchors), depth)
             )
             items = items[items >= 0]
             records = self._records(hashes[items].tolist())
@@ -126,8 +138,19 @@ class Published:
     def _because(self, source: str, key: str) -> Json:
         if source.startswith(OVERALL):
             return {"because": key or None, "because_title": None}
+        if source in dict(self.manifest.personal):
+            return {"because": None, "because_title": None}
         [anchor] = self._records([int(key)])
         return {"because": anchor["item_id"], "because_title": anchor.get("title")}
+
+    def _family(self, item: int) -> int:
+        return self._originals.get(item, item)
+
+    @cached_property
+    def _originals(self) -> dict[int, int]:
+        [entries] = self._scored(Shelf.LISTS, [COPIES])
+        originals = entries["item"][entries["score"] > 0][entries["score"].cumsum(dtype=np.int64) - 1]
+        return dict(zip(entries["item"].tolist(), originals.tolist(), strict=True))
 
     def _records(self, hashes: Sequence[int]) -> list[Json]:
         return known_records(self.store, self.manifest.version, hashes, lambda: self._live_tables)

@@ -10,8 +10,9 @@ from freshfeed.feed.plans import HOME, Plan
 from freshfeed.feed.rules import Rulebook
 from freshfeed.incremental.signals import NO_LISTS, NO_SIGNALS, Signals
 from freshfeed.live.catalogue import Items
+from freshfeed.live.copies import NO_COPIES
 from freshfeed.live.hashing import NO_KEYS, Keys, Records
-from freshfeed.live.hot_lists import HotLists
+from freshfeed.live.hot_lists import HotLists, Lists
 from freshfeed.live.person import Person
 from freshfeed.models.serving import Model
 
@@ -28,11 +29,19 @@ class World:
     live_lists: HotLists = NO_LISTS
     is_held: bool = False  # by a rollback, whose bad day is in the live lists too
     models: Mapping[str | int, Model] = field(default_factory=dict)  # by what `feed.ranker` says
+    personal_weights: Mapping[str, float] = field(default_factory=dict)  # of the published lists per user
+    refreshed: Mapping[str, int] = field(default_factory=dict)  # each built list's salt in `live_lists`
+    copies: Records = field(default_factory=lambda: NO_COPIES)
+    sequences: Mapping[str, Mapping[str, Records]] = field(default_factory=dict)  # the arrays of each GRU
 
     @property
     def without_signals(self) -> "World":
         """As it is where no stream runs."""
         return replace(self, signals=NO_SIGNALS, live_lists=NO_LISTS)
+
+    def nightly_lists(self) -> Lists:
+        """For one request."""
+        return Lists(self.hot_lists, self.live_lists, self.refreshed if not self.is_held else None)
 
     def model_of(self, plan: Plan) -> Model | None:
         return self.models.get(plan.feed.ranker)

@@ -15,9 +15,10 @@ from freshfeed.feed.profile import Seeds, Weights
 from freshfeed.live.catalogue import Catalogue, Items
 from freshfeed.live.compiled import kernel, prefetch
 from freshfeed.live.hashing import AHEAD, Keys, Records, bounds, expect, find, find_each, new_table, put
-from freshfeed.live.hot_lists import Lists
+from freshfeed.live.hot_lists import NEWER, Lists
 from freshfeed.live.labels import Label
 from freshfeed.models.forest import Floats
+from freshfeed.store import MAX_FAMILY
 
 # `because` is an anchor's hash or a token, as its source says. `found_by` has a bit for each source that found it.
 CANDIDATE = np.dtype(
@@ -48,13 +49,21 @@ class Blend(NamedTuple):
     items: Records
 
 
-def blend(lists: Lists, weights: Mapping[str, float], seeds: Seeds, first: int = 0) -> Blend:
-    """`seeds` are the wanted anchors of each named list, from the one at `first` on."""
-    spans = [lists.spans[name][first : first + len(seeds.keys)] for name in weights]
-    room = sum(map(_total_length, spans)) + 1
+def blend(
+    lists: Lists, weights: Mapping[str, float], seeds: Seeds, first: int = 0, own: Mapping[str, float] | None = None
+) -> Blend:
+    """`seeds` are the wanted anchors of each named list, from the one at `first` on.
+
+    The `own` lists are the user's, and weigh as all the seeds do.
+    """
+    end = first + len(seeds.keys)
+    parts = [(lists.spans[name][first:end], seeds.keys, seeds.weights * weight) for name, weight in weights.items()]
+    for name, weight in own.items() if own else ():
+        parts.append((lists.spans[name], np.zeros(1, np.int64), np.array([weight * seeds.weights.sum()])))
+    room = sum(_total_length(spans) for spans, _, _ in parts) + 1
     sums, end = Blend(new_table(room), np.zeros(room, _BLENDED)), 1
-    for each, weight in zip(spans, weights.values(), strict=True):
-        end = _add_lists(lists.hot, lists.cold, each, seeds.keys, seeds.weights * weight, sums, end)
+    for part in parts if room > 1 else ():
+        end = _add_lists((lists.hot, lists.cold, lists.newer), *part, sums, end)
     return Blend(sums.place_of, sums.items[:end])
 
 
@@ -76,6 +85,8 @@ class Recall:
         return self._found.candidates[1 : len(self) + 1]
 
     def from_blend(self, sums: Blend, source: int, quota: int, weight: float) -> int:
+        if len(sums.items) == 1:
+            return 0
         order = (-sums.items["total"]).argsort()
         taken, scale = _take_blended(self._catalogue, self._gate, self._found, sums.items, order, source, quota, weight)
         self._blends.append((sums, source, scale))
@@ -98,8 +109,9 @@ class Recall:
         return _scan_rows(self._catalogue, self._gate, self._found, source, quota)
 
     def demote(self, sums: Blend) -> None:
-        _demote(self._catalogue.items, self.candidates, sums)
-        self._disliked.append(sums)
+        if len(sums.items) > 1:
+            _demote(self._catalogue.items, self.candidates, sums)
+            self._disliked.append(sums)
 
     def given(self, rows: Keys) -> Records:
         """The caller's own candidates, with what the sources said of those that they found."""
@@ -139,6 +151,8 @@ def _offer(catalogue: Catalogue, gate: Gate, found: Found, row: int, source: int
     if not place:
         if found.end[0] == len(found.candidates) or not is_allowed(catalogue, gate, row):
             return False
+        if _has_copy(catalogue, gate, found, catalogue.items[row]["hash"]):
+            return False
         place = found.end[0]
         found.end[0] += 1
         put(found.place_of, row, place)
@@ -152,21 +166,37 @@ def _offer(catalogue: Catalogue, gate: Gate, found: Found, row: int, source: int
 
 
 @kernel
+def _has_copy(catalogue: Catalogue, gate: Gate, found: Found, item: int) -> bool:
+    """Among the candidates, so that a page holds one of each family."""
+    copy = item
+    for _ in range(MAX_FAMILY):
+        copy = find(gate.copies, copy)
+        if copy in (0, item):
+            break
+        if find(found.place_of, find(catalogue.row_of, copy)):
+            return True
+    return False
+
+
+@kernel
 def _total_length(spans: Keys) -> int:
     total = 0
     for span in spans:
-        start, end = bounds(abs(span))
+        start, end = bounds(abs(span) & ~NEWER)
         total += end - start
     return total
 
 
 @kernel
-def _add_lists(hot: Records, cold: Records, spans: Keys, anchors: Keys, weights: Weights, sums: Blend, end: int) -> int:
+def _add_lists(
+    heaps: tuple[Records, Records, Records], spans: Keys, anchors: Keys, weights: Weights, sums: Blend, end: int
+) -> int:
+    hot, cold, newer = heaps
     for span in spans:
-        prefetch(hot, bounds(max(span, 0))[0])
+        prefetch(hot, bounds(span if 0 < span < NEWER else 0)[0])
     for seed in range(len(spans)):
-        entries = hot if spans[seed] > 0 else cold
-        start, stop = bounds(abs(spans[seed]))
+        entries = newer if spans[seed] >= NEWER else hot if spans[seed] > 0 else cold
+        start, stop = bounds(abs(spans[seed]) & ~NEWER)
         if start == stop or not entries[start]["score"] > 0:
             continue
         scale = weights[seed] / entries[start]["score"]

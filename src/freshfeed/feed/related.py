@@ -1,7 +1,10 @@
 """The two answers that start from the caller's items: an item's neighbours, and an order for given candidates."""
 
+from itertools import islice
+
 import numpy as np
 
+from freshfeed.config.lists import CONTENT_LIST
 from freshfeed.events import id_hash
 from freshfeed.feed.funnel import Json, Page, Trace, describe, given_features
 from freshfeed.feed.gate import admitted, gate_for
@@ -18,11 +21,12 @@ _LABEL_CANDIDATES = 200
 
 
 def want_neighbours(world: World, anchor: Keys, name: str | None) -> tuple[Lists, Lists]:
-    """The named list, or else the first nightly one and the first live one."""
-    nightly, live = Lists(world.hot_lists), Lists(world.live_lists)
+    """The named list; or else the first nightly one, the one from content, and the first live one."""
+    nightly, live = world.nightly_lists(), Lists(world.live_lists)
     for lists, names in ((nightly, world.list_weights), (live, world.live_names)):
-        for each in [each for each in names if name in (None, each)][:1]:
-            lists.want(each, anchor)
+        for each in [name] if name else [*islice(names, 1), CONTENT_LIST]:
+            if each in names:
+                lists.want(each, anchor)
     return nightly, live
 
 
@@ -35,7 +39,8 @@ def similar(query: Query, world: World, item_id: str, nightly: Lists, live: List
     gate = gate_for(query, world, query.person.state.entries)
     recall, anchor = Recall(items, gate, query.n), Seeds(np.array([id_hash(item_id)]), np.ones(1))
     found: list[Json] = []
-    for lists, name in [(each, name) for each in (nightly, live) for name in each.spans]:
+    wanted = [(each, name) for each in (nightly, live) for name in each.spans]
+    for lists, name in [*wanted[:1], *sorted(wanted[1:], key=lambda each: each[1] == CONTENT_LIST)]:
         recall.from_blend(
             blend(lists, {name: 1}, anchor), 0, query.n + len(found), found[-1]["score"] / 2 if found else 1.0
         )

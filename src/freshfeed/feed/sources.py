@@ -1,6 +1,6 @@
 """The kinds of recall source. A new kind is a function here and a name in `SourceKind`; the rest is config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
@@ -14,14 +14,17 @@ from freshfeed.feed.gate import Gate
 from freshfeed.feed.profile import NO_SEEDS, Profile, Seeds
 from freshfeed.feed.query import Query, World
 from freshfeed.feed.recall import Recall, blend
+from freshfeed.feed.sequence import expected
 from freshfeed.incremental.counters import OVERALL, slice_of
+from freshfeed.live import user
 from freshfeed.live.catalogue import ALL_TOKEN
 from freshfeed.live.hashing import NO_KEYS, Records, find, within
 from freshfeed.live.hot_lists import Lists, salt_of
 from freshfeed.live.labels import Label
 from freshfeed.similarity.blend import BY_GROUP
-from freshfeed.store import candidates_list
+from freshfeed.store import candidates_list, queries_list
 
+_SEARCHED_WORDS = 8
 _EVERYTHING = Seeds(np.array([ALL_TOKEN]), np.ones(1))
 
 
@@ -56,23 +59,56 @@ class Kind(NamedTuple):
     want: Callable[[Scope, str, Source], list[str]] = lambda scope, name, config: []
 
 
-def list_weights(world: World, config: Source) -> dict[str, float]:
-    return {config.name: 1} if config.name else {name: weight for name, weight in world.list_weights.items() if weight}
+def list_weights(published: Mapping[str, float], config: Source) -> dict[str, float]:
+    if config.name:
+        return {config.name: 1} if config.name in published else {}
+    return {name: weight for name, weight in published.items() if weight}
 
 
 def _want_item_lists(scope: Scope, name: str, config: Source) -> list[str]:
-    anchors = np.concatenate([scope.profile.anchors.keys, scope.profile.disliked.keys])
-    names = list(list_weights(scope.world, config))
-    for each in names:
-        scope.lists.want(each, anchors)
+    profile, world = scope.profile, scope.world
+    if names := list(list_weights(world.list_weights, config)):
+        anchors = np.concatenate([profile.anchors.keys, profile.disliked.keys])
+        for each in names:
+            scope.lists.want(each, anchors)
+    for each in list_weights(world.personal_weights, config) if len(profile.anchors.keys) else ():
+        scope.lists.want(each, np.array([id_hash(scope.query.person.ids[-1])]))
+        names.append(each)
     return names
 
 
 def _item_lists(scope: Scope, recall: Recall, turn: Turn) -> int:
-    if not len(scope.profile.anchors.keys):
+    by_item, own = (
+        list_weights(each, turn.config) for each in (scope.world.list_weights, scope.world.personal_weights)
+    )
+    if not len(scope.profile.anchors.keys) or not (by_item or own):
         return 0
-    sums = blend(scope.lists, list_weights(scope.world, turn.config), scope.profile.anchors)
+    sums = blend(scope.lists, by_item, scope.profile.anchors, own=own)
     return recall.from_blend(sums, turn.number, turn.quota, turn.config.weight)
+
+
+def _searched(profile: Profile) -> Seeds:
+    """The words of the latest searches, as their lists' anchors. A search fades with each later action."""
+    words = profile.actions[profile.actions["kind"] == user.SEARCH][:_SEARCHED_WORDS]
+    return Seeds(np.array([id_hash(str(key)) for key in words["key"].tolist()], np.int64), 0.5 ** (words["age"] / 8))
+
+
+def _want_query_lists(scope: Scope, name: str, config: Source) -> list[str]:
+    scope.lists.want(queries_list(config.name or name), _searched(scope.profile).keys)
+    return [queries_list(config.name or name)]
+
+
+def _query_lists(scope: Scope, recall: Recall, turn: Turn) -> int:
+    seeds = _searched(scope.profile)
+    sums = blend(scope.lists, {queries_list(turn.config.name or turn.name): 1}, seeds)
+    return recall.from_blend(sums, turn.number, turn.quota, turn.config.weight * seeds.weights.max(initial=0))
+
+
+def _sequence(scope: Scope, recall: Recall, turn: Turn) -> int:
+    if not (model := scope.world.sequences.get(turn.config.name or turn.name)):
+        return 0
+    hashes, odds = expected(model, scope.profile, 4 * turn.quota)  # some were seen
+    return recall.from_items(hashes, odds, turn.number, turn.quota, turn.config.weight)
 
 
 def _want_live_list(scope: Scope, name: str, config: Source) -> list[str]:
@@ -180,6 +216,8 @@ KINDS: dict[SourceKind, Kind] = {
     "searches": Kind(_searches, "label"),
     "followed": Kind(_followed, "label"),
     "candidates": Kind(_keyed_list, None, want=_want_keyed_list),
+    "queries": Kind(_query_lists, None, want=_want_query_lists),
+    "sequence": Kind(_sequence, None),
     "group": Kind(_keyed_list, "group", is_personal=False, want=_want_keyed_list),
     "pool": Kind(_pool, None, is_personal=False),
     "all": Kind(_all, "label", is_personal=False),

@@ -15,7 +15,7 @@ from freshfeed.live.catalogue_writer import Allocate, in_memory
 from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import NO_KEYS, bounds, find, find_each, put, put_each, slots_for, span_of
 from freshfeed.live.hot_lists import salt_of
-from freshfeed.store import SCORED_ITEM
+from freshfeed.store import REFRESHED_MARK, SCORED_ITEM
 
 _SPARE, _PIECE, _SMALLEST_SLOT = 20_000, 2000, 8
 MAX_CHARTS = 5000  # scenes and groups that have a trending list
@@ -28,7 +28,8 @@ class SignalWriter:
         self._settings, self._rates = settings, rates_of(settings.stream.counters)
         self._room = min(2 * counters + _SPARE, settings.pool.counters)
         self._budget = 1 + int(settings.pool.live_lists_mb * 2**20) // SCORED_ITEM.itemsize
-        self._list_room = min(self._room * len(settings.stream.lists), self._budget // _SMALLEST_SLOT)
+        built = sum(each.is_built for each in settings.lists.values()) * settings.building.max_items
+        self._list_room = min(self._room * len(settings.stream.lists) + built, self._budget // _SMALLEST_SLOT)
         lengths = {
             "row_of": slots_for(self._room),
             "tallies": self._room + 1,
@@ -43,7 +44,7 @@ class SignalWriter:
         self._unranked: set[int] = set()
         self._clock = 0.0
         self._liked: list[Keys] = []
-        self.has_all_lists = True
+        self.has_all_lists, self.has_refreshed = True, False
         self.is_outgrown = False  # it has left out something that a new writer would hold, or would fetch
 
     @classmethod
@@ -81,9 +82,13 @@ class SignalWriter:
             if table == COUNTS and len(keys):
                 self._put_counters(np.frombuffer(b"".join(values), COUNTER))
             elif table.startswith(LISTS) and len(keys):
-                heap = self.arrays["span_of"], self.arrays["entries"], self._used, (self._budget, self._list_room)
+                # A refreshed list has the night's to fall back on, so it leaves the last room to the live lists.
+                is_refreshed = REFRESHED_MARK in table
+                self.has_refreshed |= is_refreshed
+                room = tuple(each * (7 if is_refreshed else 8) // 8 for each in (self._budget, self._list_room))
+                heap = self.arrays["span_of"], self.arrays["entries"], self._used, room
                 if not _put_lists(*heap, keys ^ salt_of(table.removeprefix(LISTS)), *joined(values, SCORED_ITEM)):
-                    self.is_outgrown |= self.has_all_lists
+                    self.is_outgrown |= self.has_all_lists and not is_refreshed
         if self._unranked:
             self._rank()
 
@@ -142,7 +147,7 @@ def _all_values(tables: Tables, table: str) -> Iterator[bytes]:
 
 @kernel
 def _put_lists(
-    table: Records, heap: Records, used: Keys, room: tuple[int, int], keys: Keys, entries: Records, starts: Keys
+    table: Records, heap: Records, used: Keys, room: tuple[int, ...], keys: Keys, entries: Records, starts: Keys
 ) -> bool:
     """Whether all found room. A list is overwritten in its slot, so for an instant a reader may get a mix of two."""
     has_room = True
@@ -152,7 +157,7 @@ def _put_lists(
         if not span and not length:
             continue
         if not span or length > _slot(end - start):
-            if used[0] + _slot(length) > room[0] or (not span and used[1] == room[1]):
+            if used[0] + _slot(length) > room[0] or (not span and used[1] >= room[1]):
                 has_room = False
                 if span:
                     put(table, keys[at], 0)

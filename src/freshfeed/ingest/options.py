@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from freshfeed.errors import FreshfeedError
-from freshfeed.events import EVENTS, Form, Kind
+from freshfeed.events import EVENTS, LABELS, Form, Kind
 
 FLAG = "flag:"  # starts the name of a column that is true where its row is also an event of that type
 UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "days": 86_400.0}
@@ -81,6 +81,7 @@ def missing_fields(kind: Kind, found: Mapping[str, str]) -> list[str]:
     needed = [kind.key]
     if "item_id" in kind.forms and kind.key != "item_id" and not (kind is EVENTS and {"query", "author_id"} & {*found}):
         needed.append("item_id")
+    needed += ["other_id", "relevant"] if kind is LABELS else []
     return [name for name in needed if name not in found]
 
 

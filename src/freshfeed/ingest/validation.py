@@ -156,7 +156,7 @@ def _broken_rules(kind: Kind, present: Collection[str], types: Collection[str], 
     def absent(name: str) -> Column:
         return F.col(name).isNull() if name in present else F.lit(True)
 
-    needed = [kind.key, "type", "time"] if kind is EVENTS else [kind.key, "item_id", "time"]
+    needed = [kind.key, "type", "time"] if kind is EVENTS else [kind.key, "item_id", "other_id", "time"]
     rules = [F.when(absent(name), f"no {name}") for name in needed if name in kind.forms]
     # A time far ahead would count as fresh, or pin an item's fields, for years.
     latest = int((now + CLOCK_SLACK).timestamp())

@@ -9,6 +9,7 @@ from freshfeed.config.serving import Seen
 from freshfeed.frames import utc_day
 from freshfeed.lake import EVENTS, FEEDBACK, ITEMS
 from freshfeed.similarity.blend import BY_CATEGORY, BY_GROUP, GROUP_WEIGHT
+from freshfeed.store import FAMILIES, MAX_FAMILY
 
 FALLBACK_CATEGORIES = 3
 
@@ -28,6 +29,21 @@ def barred_items(events: DataFrame, items: DataFrame) -> DataFrame:
     authored = _authored(items)
     blocked = follows_and_blocks(events, items).where("blocks").join(authored, "author_id").select("user_id", "item_id")
     return blocked.unionByName(authored.select(F.col("author_id").alias("user_id"), "item_id"))
+
+
+def families_of(lists: DataFrame) -> DataFrame:
+    """The `members` of each family of near-duplicates, the original first. Runs a query, since most have none."""
+    families = lists.where(F.col("list") == FAMILIES).select(
+        F.array_prepend("items", F.col("item_id")).alias("members")
+    )
+    return families.where(F.lit(not families.isEmpty()))
+
+
+def copies_met(feedback: DataFrame, families: DataFrame) -> DataFrame:
+    """`user_id` and `item_id` for the other copies of the items that each user met."""
+    by_item = families.select(F.explode("members").alias("item_id"), F.slice("members", 1, MAX_FAMILY).alias("members"))
+    met = feedback.join(by_item, "item_id").select("user_id", F.explode("members").alias("item_id"))
+    return met.distinct().join(feedback, ["user_id", "item_id"], "left_anti")
 
 
 def audience(feedback: DataFrame, barred: DataFrame, profiles: DataFrame, groups: DataFrame) -> DataFrame:

@@ -18,6 +18,7 @@ from pyspark.sql import functions as F
 from freshfeed.config import Blocks, ItemList
 from freshfeed.frames import exact_sum, first_per, gathered, useful_cores
 from freshfeed.lake import LISTS
+from freshfeed.lists.batches import list_batch
 from freshfeed.similarity.rows import Rows
 from freshfeed.similarity.weightings import Block, Catalogue, neighbours
 
@@ -32,6 +33,19 @@ def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Block
     `feedback` has one row per `user_id` and `item_id`, with a `strength`. Ties go to the item with more users, then
     to the lower id. Runs a small query to choose the number of blocks, and one more if a list is BM25.
     """
+    tasks, catalogue = _routed(feedback, config, any(each.method == "bm25" for each in lists.values()))
+    run = partial(_run_block, lists=dict(lists), catalogue=catalogue, max_users=config.max_users)
+    return _limit_inbound(tasks.mapInArrow(run, LISTS.schema), lists)
+
+
+def one_block(feedback: DataFrame, config: Blocks) -> tuple[pa.Array, Block, Catalogue]:
+    """The items' ids and all that the kernel needs, in this process. There must be a positive."""
+    tasks, catalogue = _routed(feedback, config.model_copy(update={"count": 1}), needs_catalogue=True)
+    return *_local_block(tasks.toArrow()), catalogue
+
+
+def _routed(feedback: DataFrame, config: Blocks, needs_catalogue: bool) -> tuple[DataFrame, Catalogue]:
+    """A partition of histories per block."""
     positives = feedback.where(F.col("strength") > 0).select(
         F.xxhash64(F.col("user_id").cast("string")).alias("user"),
         F.col("item_id").cast("string"),
@@ -41,16 +55,14 @@ def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Block
     cores = useful_cores(feedback, sum(n * users for n, users in lengths.items()))
     blocks = config.count or _fewest_blocks(lengths, config, cores)
     totals = _item_totals(positives)
-    catalogue = _catalogue(totals) if any(each.method == "bm25" for each in lists.values()) else Catalogue(0, 0, 0.0)
+    catalogue = _catalogue(totals) if needs_catalogue else Catalogue(0, 0, 0.0)
     # The draw that caps a history favours low values, so the one that caps an anchor must be another.
     counts = F.pmod(F.xxhash64(_draw(config.seed, F.col("item_id"))), F.col("users")) < config.max_users
     block = F.when(counts, F.pmod(F.xxhash64("item_id"), F.lit(blocks))).otherwise(-1).cast("int")
     entries = positives.join(totals, "item_id").withColumn("block", block).repartition("user")
     histories = _capped_histories(entries, max(lengths, default=0), config)
     routed = histories.withColumn("block", F.explode(F.array_remove(F.array_distinct("history.block"), -1)))
-    tasks = routed.repartitionById(blocks, "block")
-    run = partial(_run_block, lists=dict(lists), catalogue=catalogue, max_users=config.max_users)
-    return _limit_inbound(tasks.mapInArrow(run, LISTS.schema), lists)
+    return routed.repartitionById(blocks, "block"), catalogue
 
 
 def _history_lengths(positives: DataFrame) -> dict[int, int]:
@@ -139,20 +151,10 @@ def _local_block(table: pa.Table) -> tuple[pa.Array, Block]:
 
 
 def _as_batches(name: str, ids: pa.Array, lists: Rows) -> Iterator[pa.RecordBatch]:
-    anchors = np.flatnonzero(lists.lengths)
     step = _ENTRIES_PER_BATCH // lists.lengths.max(initial=1)
-    for first in range(0, len(anchors), step):
-        some = anchors[first : first + step]
-        bounds = np.append(lists.offsets[some], lists.offsets[some[-1] + 1])
-        span, offsets = slice(bounds[0], bounds[-1]), pa.array(bounds - bounds[0], pa.int32())
-        yield pa.record_batch(
-            {
-                "list": pa.repeat(name, len(some)),
-                "item_id": ids.take(some),
-                "items": pa.ListArray.from_arrays(offsets, ids.take(lists.columns[span])),
-                "scores": pa.ListArray.from_arrays(offsets, lists.values[span]),
-            }
-        )
+    for first in range(0, len(ids), step):
+        some = lists._replace(offsets=lists.offsets[first : first + step + 1])
+        yield list_batch(name, ids[first : first + step], some, ids)
 
 
 def _limit_inbound(result: DataFrame, lists: Mapping[str, ItemList]) -> DataFrame:

@@ -11,7 +11,7 @@ from numba import njit
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from freshfeed.config import Settings
+from freshfeed.config import ItemList, Recommend, Settings
 from freshfeed.frames import flat, gathered, union_all, useful_cores
 from freshfeed.lake import RECOMMENDATIONS
 from freshfeed.similarity.blend import OVERALL, Sources, blend
@@ -36,9 +36,24 @@ def top_n(
 
     Items in `unservable` are left out. Runs two small queries to choose the number of blocks.
     """
-    weights = {name: each.weight for name, each in settings.lists.items() if each.weight}
-    lists = lists.where(F.col("list").isin(list(weights))).withColumnRenamed("item_id", "key")
+    used = {name: each for name, each in settings.lists.items() if each.weight}
+    lists = lists.where(F.col("list").isin(list(used)))
     blocks = settings.blocks.count or _fewest_blocks(audience, lists, settings)
+    run = partial(_run_block, lists=used, config=settings.recommend, n=n)
+    return routed(audience, lists, popular, settings, blocks, unservable).mapInArrow(run, RECOMMENDATIONS.schema)
+
+
+def routed(
+    audience: DataFrame,
+    lists: DataFrame,
+    popular: DataFrame,
+    settings: Settings,
+    blocks: int,
+    unservable: DataFrame | None = None,
+) -> DataFrame:
+    """A partition per block, with all that a `Blending` takes."""
+    is_personal = F.col("list").isin([name for name, each in settings.lists.items() if each.is_personal])
+    lists = lists.withColumnRenamed("item_id", "key")
     users = audience.withColumn("block", F.pmod(F.xxhash64("user_id"), F.lit(blocks)).cast("int"))
     anchors = F.slice("items", 1, settings.recommend.anchors)
     names = F.array_append(F.map_keys("fallbacks"), f"{OVERALL}:")
@@ -46,7 +61,8 @@ def top_n(
         users.select(
             "block", F.lit(_USER).alias("list"), F.col("user_id").alias("key"), "items", "scores", "fallbacks"
         ),
-        users.select("block", F.explode(anchors).alias("key")).distinct().join(lists, "key"),
+        users.select("block", F.explode(anchors).alias("key")).distinct().join(lists.where(~is_personal), "key"),
+        users.select("block", F.col("user_id").alias("key")).join(lists.where(is_personal), "key"),
         users.select("block", F.explode(names).alias("name"))
         .distinct()
         .join(popular, F.col("name") == F.concat_ws(":", "list", "key"))
@@ -55,8 +71,7 @@ def top_n(
     if unservable is not None:
         each_block = F.explode(F.sequence(F.lit(0), F.lit(blocks - 1))).alias("block")
         parts.append(unservable.select(each_block, F.lit(_UNSERVABLE).alias("list"), F.col("item_id").alias("key")))
-    run = partial(_run_block, weights=weights, anchors=settings.recommend.anchors, n=n)
-    return union_all(parts).repartitionById(blocks, "block").mapInArrow(run, RECOMMENDATIONS.schema)
+    return union_all(parts).repartitionById(blocks, "block")
 
 
 def _fewest_blocks(audience: DataFrame, lists: DataFrame, settings: Settings) -> int:
@@ -67,41 +82,70 @@ def _fewest_blocks(audience: DataFrame, lists: DataFrame, settings: Settings) ->
         audience.where(F.col("items").isNotNull()).agg(F.sum(F.size("items")), F.sum(anchors)).collect()[0]
     )
     per_anchor = sum(each.k for each in settings.lists.values() if each.weight) / _LIST_ENTRIES_PER_HISTORY_ENTRY
-    distinct_anchors = lists.agg(F.approx_count_distinct("key")).collect()[0][0]
+    distinct_anchors = lists.agg(F.approx_count_distinct("item_id")).collect()[0][0]
     load = (entries or 0) + (all_anchors * per_anchor if distinct_anchors * per_anchor > budget else 0)
     return max(useful_cores(audience, entries or 0), math.ceil(load / budget))
 
 
+class Blending:
+    """One block as the arguments of `blend`. An item is its place in `ids`, which start with `first_ids`."""
+
+    def __init__(self, table: pa.Table, lists: Mapping[str, ItemList], first_ids: pa.Array | None = None) -> None:
+        self.users = users = table.filter(pc.field("list") == _USER)
+        self.lists = table.filter(~pc.field("list").isin([_USER, _UNSERVABLE]))
+        parts = [pc.list_flatten(each["items"]).chunks for each in (users, self.lists)]
+        self.ids = ids = pc.unique(pa.chunked_array([first_ids or [], *parts[0], *parts[1]], pa.string()))
+        names = pc.binary_join_element_wise(self.lists["list"], self.lists["key"], ":").combine_chunks()
+        self.histories, self.fallbacks = _rows(users, ids), _fallbacks(users, names)
+        self.by_item = [name for name, each in lists.items() if not each.is_personal]
+        self._own = {
+            name: _places(pc.binary_join_element_wise(name, users["key"], ":"), names)
+            for name, each in lists.items()
+            if each.is_personal
+        }
+        anchor, named = (
+            _places(self.lists["key"], ids),
+            _places(self.lists["list"], pa.array(self.by_item, pa.string())),
+        )
+        of_items, row_of = np.flatnonzero(named >= 0), np.full((len(ids), len(self.by_item)), -1)
+        row_of[anchor[of_items], named[of_items]] = of_items
+        servable = _places(ids, table.filter(pc.field("list") == _UNSERVABLE)["key"].combine_chunks()) < 0
+        overall = pc.index(names, f"{OVERALL}:").as_py()
+        self.sources = Sources(_rows(self.lists, ids), row_of, np.zeros(0), overall, servable)
+
+    def best(
+        self, sources: Sources, weights: Mapping[str, float], config: Recommend, users: slice, n: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What `blend` returns for these users."""
+        rows = np.array([each[users] for each in self._own.values()], np.int64).T
+        own_weights = np.where(rows < 0, 0, [weights[name] for name in self._own])
+        span, count = slice(users.start, users.stop + 1), len(self.users[users])
+        own = Rows.of(np.full(count, len(self._own)), rows.clip(0).ravel(), own_weights.ravel())
+        histories, fallbacks = (each._replace(offsets=each.offsets[span]) for each in (self.histories, self.fallbacks))
+        of_items = np.array([weights[name] for name in self.by_item], np.float64)
+        sources = sources._replace(weights=of_items, popular=float(config.popular))
+        return _compiled_blend(histories, own, fallbacks, sources, config.anchors, n)
+
+
 def _run_block(
-    batches: Iterator[pa.RecordBatch], weights: Mapping[str, float], anchors: int, n: int
+    batches: Iterator[pa.RecordBatch], lists: Mapping[str, ItemList], config: Recommend, n: int
 ) -> Iterator[pa.RecordBatch]:
     if (table := gathered(batches)) is None:
         return
-    users = table.filter(pc.field("list") == _USER)
-    lists = table.filter(~pc.field("list").isin([_USER, _UNSERVABLE]))
-    unservable = table.filter(pc.field("list") == _UNSERVABLE)["key"]
+    block, weights = Blending(table, lists), {name: each.weight for name, each in lists.items()}
     del table
-    ids = pc.unique(
-        pa.chunked_array(
-            [*pc.list_flatten(users["items"]).chunks, *pc.list_flatten(lists["items"]).chunks], pa.string()
-        )
-    )
-    names = pc.binary_join_element_wise(lists["list"], lists["key"], ":").combine_chunks()
-    sources = _sources(lists, names, ids, weights, unservable)
-    step = max(_ROWS_PER_BATCH // n, 1)
-    histories, fallbacks = _rows(users, ids), _fallbacks(users, names)
-    for first in range(0, len(users), step):
-        some = [rows._replace(offsets=rows.offsets[first : first + step + 1]) for rows in (histories, fallbacks)]
-        items, scores, reasons = _compiled_blend(some[0], some[1], sources, anchors, n)
+    step, unexplained = max(_ROWS_PER_BATCH // n, 1), [OVERALL, *(lists.keys() - set(block.by_item))]
+    for first in range(0, len(block.users), step):
+        items, scores, reasons = block.best(block.sources, weights, config, slice(first, first + step), n)
         user, place = np.nonzero(items >= 0)
-        reason = lists.select(["list", "key"]).take(reasons[user, place])
+        reason = block.lists.select(["list", "key"]).take(reasons[user, place])
         columns = {
-            "user_id": users["key"].take(user + first),
+            "user_id": block.users["key"].take(user + first),
             "rank": (place + 1).astype(np.int32),
-            "item_id": ids.take(items[user, place]),
+            "item_id": block.ids.take(items[user, place]),
             "score": scores[user, place].astype(np.float32),
             "source": reason["list"],
-            "because": pc.if_else(pc.equal(reason["key"], ""), None, reason["key"]),
+            "because": pc.if_else(pc.is_in(reason["list"], pa.array(unexplained)), None, reason["key"]),
         }
         yield from pa.table(columns).to_batches()
 
@@ -121,15 +165,3 @@ def _fallbacks(users: pa.Table, names: pa.Array) -> Rows:
     lengths, entries = flat(users["fallbacks"].cast(as_list))
     rows = _places(entries.field("key"), names)
     return Rows.of(lengths, np.maximum(rows, 0), np.where(rows < 0, 0, entries.field("value").to_numpy()))
-
-
-def _sources(
-    lists: pa.Table, names: pa.Array, ids: pa.Array, weights: Mapping[str, float], unservable: pa.ChunkedArray
-) -> Sources:
-    anchor, named = _places(lists["key"], ids), _places(lists["list"], pa.array(list(weights), pa.string()))
-    personal = np.flatnonzero(named >= 0)
-    row_of = np.full((len(ids), len(weights)), -1)
-    row_of[anchor[personal], named[personal]] = personal
-    servable = _places(ids, unservable.combine_chunks()) < 0
-    overall = pc.index(names, f"{OVERALL}:").as_py()
-    return Sources(_rows(lists, ids), row_of, np.array(list(weights.values()), np.float64), overall, servable)

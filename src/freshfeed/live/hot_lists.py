@@ -1,6 +1,6 @@
 """The lists that a server holds in memory, and the set of lists that one request reads."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -9,9 +9,11 @@ import pyarrow as pa
 
 from freshfeed.events import id_hash
 from freshfeed.live.catalogue_writer import Allocate, in_memory
-from freshfeed.live.hashing import SLOT, Keys, Records, find_each, put_each, slots_for, span_of, spans_of, within
+from freshfeed.live.compiled import kernel
+from freshfeed.live.hashing import SLOT, Keys, Records, find, find_each, put_each, slots_for, span_of, spans_of, within
 from freshfeed.store import SCORED_ITEM
 
+NEWER = 1 << 62
 DTYPES = {"span_of": SLOT, "entries": SCORED_ITEM}
 
 
@@ -37,11 +39,15 @@ def write_hot_lists(
 
 
 class Lists:
-    """Per list name, a span for each wanted anchor: positive into `hot`, negative into `cold`, 0 for no list."""
+    """Per list name, a span for each wanted anchor: positive into `hot`, negative into `cold`, 0 for no list.
 
-    def __init__(self, hot: HotLists) -> None:
-        self._hot = hot
-        self.hot, self.cold = hot.entries, _NO_ENTRIES
+    With the bit `NEWER`, it is into `newer`: the near-line refresh has rebuilt that list since the night.
+    """
+
+    def __init__(self, hot: HotLists, newer: HotLists | None = None, salts: Mapping[str, int] | None = None) -> None:
+        """`salts` has, for each list that may be in `newer`, what its anchors are mixed with there."""
+        self._hot, self._newer, self._salts = hot, newer or hot, salts or {}
+        self.hot, self.cold, self.newer = hot.entries, _NO_ENTRIES, self._newer.entries
         self.spans: dict[str, Keys] = {}
         self.look_ups = 0
         self._missing: dict[str, tuple[str, int]] = {}
@@ -51,6 +57,8 @@ class Lists:
         if name in self.spans:
             return
         spans = self.spans[name] = find_each(self._hot.span_of, anchors ^ salt_of(name))
+        if name in self._salts:
+            _prefer(self._newer.span_of, anchors, self._salts[name], spans)
         self.look_ups += len(anchors)
         if name not in self._hot.whole:
             for at in np.flatnonzero(spans == 0).tolist():
@@ -62,7 +70,7 @@ class Lists:
         return list(self._missing)
 
     def entries(self, name: str) -> Records:
-        """Of the first anchor that was wanted."""
+        """Of the first anchor that was wanted, in a list that is not refreshed."""
         span = self.spans[name].item(0)
         entries: Records = within(self.hot if span >= 0 else self.cold, abs(span))
         return entries
@@ -79,6 +87,14 @@ class Lists:
             used += length
         self.cold = np.frombuffer(b"".join(filter(None, packed)), SCORED_ITEM)
         self._missing = {}
+
+
+@kernel
+def _prefer(table: Records, anchors: Keys, salt: int, spans: Keys) -> None:
+    for at in range(len(anchors)):
+        span = find(table, anchors[at] ^ salt)
+        if span:
+            spans[at] = span | NEWER
 
 
 _NO_ENTRIES = np.frombuffer(b"", SCORED_ITEM)

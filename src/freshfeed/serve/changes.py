@@ -147,9 +147,7 @@ class Tail:
             )
         self._copy.add(self.position, [], [])
         self._rescue(topic_id)
-        # It joins no group, though the client wants a name for one.
-        settings = {"group.id": f"{log.prefix}serve", "enable.auto.commit": False, "auto.offset.reset": "earliest"}
-        self._consumer = Consumer({**log.client, **settings, "fetch.error.backoff.ms": 100})
+        self._consumer = log.consumer("serve")
         self._consumer.assign([TopicPartition(log.name(Topic.CHANGES), 0, self.position.offset)])
         self.end_at_connect = log.ends(_KAFKA_SECONDS)[Topic.CHANGES].offsets[0]
 

@@ -15,6 +15,7 @@ from freshfeed.errors import FreshfeedError
 from freshfeed.lake_format import (
     ARCHIVED,
     CHAMPION,
+    FILES,
     FORMAT_KEY,
     ITEMS,
     MODELS,
@@ -78,6 +79,13 @@ class LakeReader:
                 return bytes(file.as_py())
         known = ", ".join(map(str, self.standing().versions)) or "none"
         raise FreshfeedError(f"The lake has no model {version}. There are: {known}.")
+
+    def file(self, stamp: dict[str, Any], name: str) -> bytes:
+        """One of the `files` of the version with this stamp."""
+        if files := self.open(FILES, stamp["tables"][FILES]):
+            parts = files.table.to_pyarrow_dataset().to_table(["part", "bytes"], pc.field("name") == name)
+            return b"".join(parts.sort_by("part")["bytes"].to_pylist())
+        raise FreshfeedError(f"The table {FILES} of the published version is gone. Run `freshfeed nightly`.")
 
     def check_is_servable(self) -> None:
         """A lake from before the API has items and lists, but not the tables that say which may be served."""

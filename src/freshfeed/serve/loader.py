@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import redis
 
@@ -15,8 +16,10 @@ from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Log
 from freshfeed.live.pool import Pool
+from freshfeed.models.packing import unpacked
 from freshfeed.serve import shared
 from freshfeed.serve.changes import Change, ChangeCopy, Mark, Tail
+from freshfeed.serve.copy_keeper import CopyKeeper
 from freshfeed.serve.item_mirror import ItemMirror
 from freshfeed.serve.keepers import BlockKeeper, ItemKeeper, RuleKeeper, draft_lists, item_writes
 from freshfeed.serve.lake_reader import LakeReader, Snapshot
@@ -42,6 +45,7 @@ class Loader:
         self._rules = RuleKeeper(self._new_draft)
         self._signals = SignalKeeper(settings, store, self._new_draft, lambda items: self._items.items.born_of(items))
         self._models = ModelKeeper(settings, self._lake, store, self._new_draft)
+        self._copies = CopyKeeper(store, self._new_draft)
         self._items: ItemKeeper
         self._blocks: BlockKeeper
         self._names: dict[str, str] = {}  # of the snapshots in use
@@ -62,8 +66,11 @@ class Loader:
         def start() -> None:
             self._refresh()
             self._models.refresh()
+            self._refresh_copies()
             tail = Tail(self._log, self._copy, self._covered)
-            watches = [partial(self._watch_lake, each) for each in (self._refresh, self._models.refresh)]
+            watches = [
+                partial(self._watch_lake, each) for each in (self._refresh, self._models.refresh, self._refresh_copies)
+            ]
             for loop in (*watches, self._follow_signals, partial(self._feed_mirror, tail)):
                 threading.Thread(target=guarded, args=[loop], daemon=True).start()
             self._follow(tail, on_ready)
@@ -120,7 +127,7 @@ class Loader:
         known, liked = (self._items, signals.writer), 0
         while not self.stopping.is_set():
             try:
-                signals.follow()
+                signals.follow(self._version)
                 keeper = self._items
                 items, following = signals.writer.liked(liked if known == (keeper, signals.writer) else 0)
                 if len(items := keeper.pool.unknown(items, keeper.writer)):
@@ -142,6 +149,9 @@ class Loader:
             except Exception as error:  # the version in memory keeps serving
                 logger.warning("Cannot load the lake's new version, and will try again: %s", error)
                 pause = RETRY_SECONDS
+
+    def _refresh_copies(self) -> None:
+        self._copies.refresh(self._version)
 
     def _refresh(self) -> None:
         for name, load in ((lake_format.POOL, self._load_pool), (lake_format.PUBLISHED, self._load_night)):
@@ -172,6 +182,11 @@ class Loader:
         mark = Mark(*stamp.get("changes", ()))
         hot, blocked = (self._pinned(name, stamp) for name in (lake_format.HOT_LISTS, lake_format.BLOCKS))
         lists, blocks = draft_lists(hot, self._new_draft), BlockKeeper(blocked, self._new_draft)
+        sequences = [name for name in stamp.get("files", ()) if name.startswith(lake_format.SEQUENCE)]
+        for name in sequences:
+            (lists.folder / name).mkdir()
+            for part, array in unpacked(self._lake.file(stamp, name))[1].items():
+                np.save(lists.folder / name / f"{part}.npy", array, allow_pickle=False)
         edits = self._lake.open(lake_format.EDITS)
         with self._lock:
             self._rules.load(edits)
@@ -183,6 +198,8 @@ class Loader:
             lists.share(
                 versions={"lists": stamp["version"], "day": stamp["day"]} if stamp else {},
                 weights=stamp.get("lists", []),
+                personal=stamp.get("personal", []),
+                sequences=[name.removeprefix(lake_format.SEQUENCE) for name in sequences],
                 whole=hot.stamp["whole"] if hot else [],
                 min_rating=stamp.get("min_rating"),
                 held=bool(stamp.get("held")),

@@ -19,17 +19,19 @@ from freshfeed.config import Settings
 from freshfeed.feed.query import World
 from freshfeed.feed.rules import Edit, Rulebook
 from freshfeed.incremental import signals
+from freshfeed.lake_format import SEQUENCE
 from freshfeed.live import catalogue, hot_lists
 from freshfeed.live.hashing import SLOT, Records
 from freshfeed.models.columns import Column
 from freshfeed.models.ranker import Card, Ranker
 from freshfeed.models.serving import Model
+from freshfeed.store import refreshed_list
 
 
 class Part(IntEnum):
     """Its place on the board holds the number of its current folder; 0 until there is one."""
 
-    CATALOGUE, LISTS, BLOCKS, RULES, SIGNALS, MODELS = range(6)
+    CATALOGUE, LISTS, BLOCKS, RULES, SIGNALS, MODELS, COPIES = range(7)
 
 
 # Further places: whether the loader has caught up, and the offset in `changes` below which it has applied all.
@@ -68,7 +70,7 @@ class Draft:
 
     def settle(self) -> None:
         """Write the arrays out now, or the system would do so a little later, while pages are being served."""
-        for path in self.folder.iterdir():
+        for path in filter(Path.is_file, self.folder.iterdir()):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
 
@@ -113,11 +115,20 @@ class Viewer:
                 folder = _folder_of(self._folder, part, numbers[part])
                 about = orjson.loads((folder / "about.json").read_bytes())
                 self._parts[part] = numbers[part], self._openers[part](folder, about), about
-        items, lists, blocks, (rules, edits, rulebook), live, models = (self._parts[part][1] for part in Part)
+        items, (lists, sequences), blocks, (rules, edits, rulebook), live, models, copies = (
+            self._parts[part][1] for part in Part
+        )
         night, stream = self._parts[Part.LISTS][2], self._parts[Part.SIGNALS][2]
         settings = self._settings.with_min_rating(night["min_rating"])
-        weights = dict(night["weights"])
-        world = World(settings, items, lists, weights, blocks, rulebook, live[0], live[1], night["held"], models)
+        weights, version = dict(night["weights"]), night["versions"].get("lists", "")
+        built = [name for name in weights if name in settings.lists and settings.lists[name].is_built]
+        world = World(
+            *(settings, items, lists, weights, blocks, rulebook, live[0], live[1], night["held"], models),
+            personal_weights=dict(night["personal"]),
+            refreshed={name: hot_lists.salt_of(refreshed_list(name, version)) for name in built},
+            copies=copies,
+            sequences=sequences,
+        )
         versions = night["versions"] | self._parts[Part.CATALOGUE][2]["versions"]
         return View(world, versions, stream.get("layout"), rules, edits, numbers.tobytes())
 
@@ -139,13 +150,20 @@ def _rules(folder: Path, about: dict[str, Any]) -> tuple[dict[str, Edit], list[E
     return {edit.rule_id: edit for edit in standing}, edits, Rulebook([edit.rule for edit in standing if edit.rule])
 
 
+def _lists(folder: Path, about: dict[str, Any]) -> tuple[hot_lists.HotLists, dict[str, dict[str, Records]]]:
+    sequences = {
+        name: {path.stem: np.load(path, "r").view(np.ndarray) for path in (folder / f"{SEQUENCE}{name}").iterdir()}
+        for name in about["sequences"]
+    }
+    return hot_lists.HotLists(**_mapped(folder, hot_lists.DTYPES), whole=set(about["whole"])), sequences
+
+
 _OPENERS: dict[Part, Callable[[Path, dict[str, Any]], Any]] = {
     Part.CATALOGUE: lambda folder, about: catalogue.Items(
         _mapped(folder, catalogue.DTYPES), about["orders"], about["is_whole"]
     ),
-    Part.LISTS: lambda folder, about: hot_lists.HotLists(
-        **_mapped(folder, hot_lists.DTYPES), whole=set(about["whole"])
-    ),
+    Part.LISTS: _lists,
+    Part.COPIES: lambda folder, about: _mapped(folder, {"copies": SLOT})["copies"],
     Part.BLOCKS: lambda folder, about: _mapped(folder, {"blocks": SLOT})["blocks"],
     Part.RULES: _rules,
     Part.SIGNALS: lambda folder, about: signals.viewed(_mapped(folder, signals.DTYPES), set(about["whole"])),

@@ -9,6 +9,7 @@ from freshfeed.incremental.signal_writer import SignalWriter
 from freshfeed.incremental.tables import NAMES, Keys, Write
 from freshfeed.serve.keepers import NewDraft
 from freshfeed.serve.shared import Part
+from freshfeed.state.built_lists import refreshed
 from freshfeed.state.change_feed import FeedReader
 from freshfeed.state.progress import Progress, read_progress
 from freshfeed.state.shards import RedisTables
@@ -25,12 +26,13 @@ class SignalKeeper:
         self._settings, self._store, self._new_draft, self._born_of = settings, store, new_draft, born_of
         self._tables: _Tables | None = None
         self._loaded = 0.0
+        self._version: str | None = None
         draft = new_draft(Part.SIGNALS)
         self.writer = SignalWriter(settings, 0, draft.allocate)
         draft.share(whole=self.writer.whole)
 
-    def follow(self) -> None:
-        """Takes what is new, and waits a moment for it."""
+    def follow(self, version: str | None) -> None:
+        """Takes what is new, and waits a moment for it. `version` is the published one that is being served."""
         if (progress := read_progress(self._store)) is None:
             time.sleep(WAIT_SECONDS)
             return
@@ -38,6 +40,8 @@ class SignalKeeper:
             raise FreshfeedError("The stream runs with other stream.counters.half_lives_hours than this server.")
         tables, writer = self._tables, self.writer
         is_due = not writer.has_all_lists and time.monotonic() > self._loaded + RECHOOSE_SECONDS
+        is_due |= version != self._version and writer.has_refreshed  # the last version's lists only take up room
+        self._version = version
         if not tables or tables.epoch != progress.epoch or tables.feed.has_missed or writer.is_outgrown or is_due:
             tables = self._load(progress)
         self.writer.put(tables.feed.read(WAIT_SECONDS))
@@ -48,6 +52,7 @@ class SignalKeeper:
     def _load(self, progress: Progress) -> "_Tables":
         draft, tables = self._new_draft(Part.SIGNALS), _Tables(self._store, progress)
         writer = SignalWriter.load(tables, self._settings, time.time(), self._born_of, draft.allocate)
+        writer.put(list(refreshed(self._store, self._version)) if self._version else [])
         writer.put(tables.stop_saving())
         draft.share(whole=writer.whole, layout=[progress.epoch, progress.shards])
         self.writer, self._tables, self._loaded = writer, tables, time.monotonic()

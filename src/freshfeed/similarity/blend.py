@@ -24,22 +24,26 @@ class Sources(NamedTuple):
     weights: NDArray[np.float64]  # per named list
     overall: int  # row of the overall popular list, or -1
     servable: NDArray[np.bool_]  # per item
+    popular: float = 0.0  # what the overall list weighs among the lists of a user who has any
 
 
 def blend(
-    histories: Rows, fallbacks: Rows, sources: Sources, anchors: int, n: int
+    histories: Rows, own: Rows, fallbacks: Rows, sources: Sources, anchors: int, n: int
 ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.int64]]:
     """Per user, padded with -1: the best n items, their scores, and the row of the list that gave each the most.
 
-    The lists of the user's strongest items come first; popular lists (`fallbacks` holds rows and weights) fill what
-    is left, at lower scores. No item of the history is returned. Of equal scores, the one met first wins.
+    The lists of the user's strongest items come first, with their `own` lists, which weigh as all those items do.
+    Popular lists fill what is left, at lower scores. `own` and `fallbacks` hold rows and weights.
+    No item of the history is returned. Of equal scores, the one met first wins.
     """
-    lists, row_of, weights, overall, servable = sources
+    lists, row_of, weights, overall, servable, popular_weight = sources
     offsets, columns, values = lists
     users, width = len(histories.offsets) - 1, len(servable)
     items, scores, reasons = np.full((users, n), -1), np.zeros((users, n)), np.full((users, n), -1)
     total, most, reason = np.zeros(width), np.full(width, -1.0), np.zeros(width, np.int64)
     touched, taken_by = np.zeros(width, np.int64), np.full(width, -1)
+    if overall >= 0 and popular_weight > 0:
+        popular_weight /= values[offsets[overall] : offsets[overall + 1]].sum()
     for user in range(users):
         first, last = histories.offsets[user], histories.offsets[user + 1]
         taken_by[histories.columns[first:last]] = user
@@ -48,6 +52,10 @@ def blend(
             for entry in range(first, min(last, first + anchors))
             for named in range(len(weights))
         ]
+        strength = np.float64(np.maximum(histories.values[first : min(last, first + anchors)], 0).sum())
+        for entry in range(own.offsets[user], own.offsets[user + 1]):
+            personal.append((np.int64(own.columns[entry]), own.values[entry] * strength))  # noqa: PERF401
+        personal.append((np.int64(overall), np.float64(popular_weight if strength else 0)))
         spare = range(fallbacks.offsets[user], fallbacks.offsets[user + 1])
         popular = [(np.int64(fallbacks.columns[entry]), np.float64(fallbacks.values[entry])) for entry in spare]
         popular.append((np.int64(overall), np.float64(OVERALL_WEIGHT)))

@@ -13,6 +13,7 @@ from freshfeed.batch.bridge import follow_input
 from freshfeed.batch.labelling import Labeller
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
+from freshfeed.stream.built_lists import NearLine
 from freshfeed.stream.learning import OnlineLearning
 from freshfeed.stream.live import LiveQuery
 from freshfeed.stream.monitor import Monitor
@@ -33,6 +34,8 @@ def run_stream(
     chosen: dict[str, Query] = {}
     if "live" in queries:
         chosen["live"] = LiveQuery(spark, settings, say).follow
+        if any(each.is_built for each in settings.lists.values()):
+            chosen["built"] = NearLine(settings, say).follow
     if "archive" in queries:
         chosen["archive"] = Archive(spark, settings, say).follow
     if "inputs" in queries:

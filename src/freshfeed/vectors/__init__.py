@@ -1,0 +1,1 @@
+"""Items as vectors, and the search among them: arrays in, arrays out."""
