@@ -133,12 +133,14 @@ def test_the_first_night_gives_a_ranked_feed_from_the_log(first, api):
     assert [item["score"] for item in ranked["items"]] == pytest.approx([0.7, 0.2], abs=0.12)
 
 
-def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first):
+def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first, monkeypatch):
     home, _ = first
+    monkeypatch.setenv("FRESHFEED_TRAINING__NETWORKS", '["wide_deep"]')
     scores = home.json("backtest", "--lag", "60s")
     click = scores["feed"]["objectives"]["click"]
     assert click["impressions"] == 1200
-    assert all(0.65 < click[scorer]["auc"] < 0.74 for scorer in ("linear", "trees", "online"))  # the truth gives 0.69
+    for scorer in ("linear", "trees", "online", "wide_deep"):
+        assert 0.65 < click[scorer]["auc"] < 0.74  # the truth gives 0.69
     assert scores["feed"]["mean_prediction"] == pytest.approx(scores["feed"]["rate"], rel=0.1)
 
 

@@ -1,14 +1,13 @@
 """Fitting and the promotion gate, on samples whose true chances are planted."""
 
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import pytest
 from worlds import planted
 
 from freshfeed.config import Settings
-from freshfeed.config.feed import Feed, Scorer
+from freshfeed.config.feed import Feed
 from freshfeed.errors import TooFewSamplesError
 from freshfeed.feed.model import combined, model_scores
 from freshfeed.feed.plans import HOME, Plans
@@ -24,7 +23,7 @@ FORMULA = {"recall": 2, "popularity": 0.6, "freshness": 0.4}
 SETTINGS = Settings(training=TRAINING, online={"bits": 10, "alpha": 0.05}, feed={"formula": FORMULA})
 COLUMNS = Plans(SETTINGS).features.columns
 NAMES = [column.name for column in COLUMNS]
-SCORERS = get_args(Scorer)
+SCORERS = ("linear", "trees", "online")
 VARYING = ["recall", "popularity", "freshness", "duration"]
 
 

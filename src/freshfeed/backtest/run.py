@@ -20,6 +20,7 @@ from freshfeed.feed.plans import Plans
 from freshfeed.models.ranker import Origin
 from freshfeed.models.samples import Samples
 from freshfeed.models.serving import CHAMPION
+from freshfeed.training.networks import check_trainable
 
 USUAL_SAMPLE, SHORT_LOG = 0.03, 20_000
 LAG_SECONDS, STEP_SECONDS = 2, 60
@@ -41,6 +42,7 @@ def backtest(
     say: Say = print,
 ) -> dict[str, dict[str, Any]]:
     """Metrics at k for `feed`, and for `formula`, `nightly`, `trending` and `popular`. Times need a zone."""
+    check_trainable(settings.training)
     plans, history = Plans(settings), History(spark, settings)
     if not (counts := history.counts):
         raise FreshfeedError("The log has no events. Import some with `freshfeed import events FILE`.")
@@ -73,7 +75,7 @@ def backtest(
     report = {name: scores.summary(list(first_times)) for name, scores in judge.scores.items()}
     report["feed"]["sources"] = judge.scores["feed"].sources(plans.source_names)
     if objectives := player.teacher.report():
-        report["feed"] |= next(iter(objectives.values()))[settings.feed.scorer] | {"objectives": objectives}
+        report["feed"] |= next(iter(objectives.values())).get(settings.feed.scorer, {}) | {"objectives": objectives}
     return report
 
 

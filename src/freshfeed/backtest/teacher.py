@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from freshfeed.config import Settings
-from freshfeed.config.feed import Scorer
 from freshfeed.config.learning import POSITIVE
 from freshfeed.errors import TooFewSamplesError
 from freshfeed.feed.ranking import Ranked
@@ -117,7 +116,8 @@ class Teacher:
         report = {}
         for goal, parts in self._scores.items():
             margins, labels, weights = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
-            metrics = zip(get_args(Scorer), [summary(each, labels, weights) for each in margins], strict=True)
+            scorers: Sequence[str] = self.models[CHAMPION].ranker.scorers
+            metrics = zip(scorers, [summary(each, labels, weights) for each in margins], strict=True)
             report[goal] = {"impressions": len(labels), **dict(metrics)}
         return report
 
@@ -137,7 +137,7 @@ class Teacher:
         if rows and (model := self.models.get(CHAMPION)):
             ranker, samples = model.ranker, self._days[-1].take(np.array(rows))
             encoded = ranker.encode(samples.inputs(ranker))
-            margins = np.stack([ranker.scored(*encoded, scorer, model.online) for scorer in get_args(Scorer)])
+            margins = np.stack([ranker.scored(*encoded, scorer, model.online) for scorer in ranker.scorers])
             for at, goal in enumerate(ranker.goals):
                 own, labels, weights = samples.of(goal)
                 if len(own):

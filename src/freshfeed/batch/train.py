@@ -26,6 +26,7 @@ from freshfeed.services.kafka_server import has_log
 from freshfeed.training.arrays import fact_columns, samples_of
 from freshfeed.training.fit import Boost, boost_here
 from freshfeed.training.gate import Contest, contest, split
+from freshfeed.training.networks import check_trainable
 
 # When the log is replayed, for want of served samples: always, only while there is no champion, or never.
 Replay = Literal["always", "first", "never"]
@@ -53,11 +54,12 @@ def train(
     night: str | None = None,
     say: Say = print,
 ) -> dict[str, Any]:
-    """Returns the new `version`, whether it was `promoted`, the `reason`, the `champion` and the `metrics`.
+    """Returns the new `version`, whether it was `promoted`, the `reason`, the `champion`, the `metrics` and more.
 
     A replay ends with the day `last`. `force` promotes whatever the gate says. Raises a TooFewSamplesError.
     """
     lake, plans = Lake(spark, settings), Plans(settings)
+    check_trainable(settings.training)
     with training_turn(settings):
         standing = _unheld(lake)
         if standing.versions:
@@ -70,9 +72,7 @@ def train(
                 raise TooFewSamplesError(f"The served pages have too few samples. {few}") from None
             material = _Material(*replayed_samples(spark, settings, last, say), labelled=0)
         say(f"Training on {len(material.samples):,} samples of {material.origin}")
-        outcome = contest(material.samples, material.origin, settings, champion, material.boost)
-        if force and not outcome.has_won:
-            outcome = outcome._replace(has_won=True, reason=f"{outcome.reason} It was forced.")
+        outcome = contest(material.samples, material.origin, settings, champion, material.boost, force=force)
         return _enter(lake, settings, plans, outcome, material.labelled, night, say)
 
 
@@ -114,11 +114,11 @@ def _in_step(lake: Lake, settings: Settings, say: Say) -> Standing:
 def _champion(lake: Lake, standing: Standing, plans: Plans, say: Say) -> Ranker | None:
     if standing.version is None:
         return None
-    ranker = load_model(lake, standing.version).ranker
     try:
+        ranker = load_model(lake, standing.version).ranker
         ranker.places_in(plans.features.columns)
     except FreshfeedError as error:
-        say(f"Model {standing.version} cannot serve with this config. {error}")
+        say(f"Model {standing.version} cannot serve, so it is no rival. {error}")
         return None
     return ranker
 
@@ -157,6 +157,7 @@ def _enter(
     registry, card, file = Registry(settings), outcome.learner.ranker.card, model_file(outcome.learner)
     files = {f"{goal}.ubj": bytes(booster.save_raw("ubj")) for goal, booster in outcome.boosters.items()}
     files |= {"model.npz": file, "card.json": card.model_dump_json(indent=2).encode()}
+    files |= {f"{name}.onnx": outcome.learner.ranker.arrays[name].tobytes() for name in card.networks}
     params = settings.training.model_dump() | {"origin": card.origin, "objectives": ",".join(outcome.boosters)}
     registry.state()  # which creates the registered model
     version = registry.register(
@@ -176,5 +177,6 @@ def _enter(
         "champion": standing.version,
         "origin": card.origin,
         "objectives": list(outcome.boosters),
+        "networks": card.networks,
         "metrics": outcome.metrics,
     }

@@ -2,13 +2,12 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 
 from freshfeed.cli.shell import AsJson, instant_of, print_json, print_table, say, spark_for
 from freshfeed.cli.training import print_predictions
-from freshfeed.config.feed import Scorer
 from freshfeed.errors import FreshfeedError
 from freshfeed.feed import MAX_ITEMS
 
@@ -50,8 +49,8 @@ def backtest(
     sources = scores["feed"]["sources"].items()
     print_table(["source", "hits", "alone"], [[name, each["hits"], each["unique_hits"]] for name, each in sources])
     for goal, scored in scores["feed"].get("objectives", {}).items():
-        print(f"\n{scored['impressions']:,} logged impressions:")
-        print_predictions(goal, {scorer: scored[scorer] for scorer in get_args(Scorer)})
+        print(f"\n{scored.pop('impressions'):,} logged impressions:")
+        print_predictions(goal, scored)
 
 
 def _seconds(text: str) -> float:

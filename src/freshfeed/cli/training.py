@@ -27,7 +27,7 @@ def train(
     metrics = report["metrics"]
     print(f"On the latest {metrics['holdout']:,.0f} samples:")
     for goal in report["objectives"]:
-        scorers = ("linear", "trees")
+        scorers = ("linear", "trees", *report["networks"])
         print_predictions(
             goal, {each: {name: metrics.get(f"{goal}.{each}.{name}") for name in _METRICS} for each in scorers}
         )

@@ -1,6 +1,6 @@
 """The funnel's settings, which scenes and experiment arms overlay."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -9,7 +9,9 @@ from freshfeed.config.section import Name, Section, Weight
 
 MAX_SOURCES = 60
 Overlay = dict[str, Any]
-Scorer = Literal["online", "trees", "linear"]
+NetworkName = Literal["fm", "wide_deep", "deepfm"]
+Scorer = Literal["linear", "trees", "online", NetworkName]
+NETWORKS: tuple[NetworkName, ...] = get_args(NetworkName)
 SourceKind = Literal[
     "lists",
     "live",
@@ -100,7 +102,9 @@ class Feed(Section):
     ranker: Literal["champion", "formula"] | PositiveInt = Field(
         "champion", description="Which model ranks: `champion`, a version's number, or none with `formula`."
     )
-    scorer: Scorer = Field("online", description="Which part of it: `online` (trees and FTRL), `trees` or `linear`.")
+    scorer: Scorer = Field(
+        "online", description="Which part of it: `online` (trees and FTRL), `trees`, `linear`, or a trained network."
+    )
     goals: dict[Name, Annotated[float, Field(ge=0, le=1000)]] = Field(
         {}, description="A weight per objective. Unset: 1, and 10 for `conversion`."
     )

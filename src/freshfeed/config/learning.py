@@ -1,11 +1,11 @@
 """The settings of the learning loop: features, samples, objectives, training and the online model."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, model_validator
 
 from freshfeed.config.conditions import Key
-from freshfeed.config.feed import Overlay
+from freshfeed.config.feed import NetworkName, Overlay
 from freshfeed.config.section import Name, Section
 
 # The counters that the stream always keeps. Any other name is an event type.
@@ -71,6 +71,16 @@ class Samples(Section):
     keep_days: PositiveInt = Field(30, description="Samples are deleted after this.")
 
 
+class Networks(Section):
+    factors: int = Field(4, ge=1, le=64, description="The length of each bucket's and each id's vector.")
+    hidden: list[Annotated[int, Field(ge=1, le=1024)]] = Field(
+        [32], min_length=1, max_length=4, description="The widths of the deep part's layers."
+    )
+    epochs: int = Field(10, ge=1, le=1000, description="The most passes over the samples. It usually stops earlier.")
+    learning_rate: float = Field(0.005, gt=0, le=1, description="AdamW's.")
+    decay: float = Field(1, ge=0, le=10, description="AdamW's weight decay.")
+
+
 class Training(Section):
     nightly: bool = Field(True, description="`nightly` trains too.")
     every_minutes: PositiveFloat | None = Field(60, description="How often `up` trains. `null`: only at night.")
@@ -83,6 +93,8 @@ class Training(Section):
     learning_rate: float = Field(0.08, gt=0, le=1, description="XGBoost's `eta`.")
     workers: PositiveInt | None = Field(None, description="Tasks of `xgboost.spark`. Unset: 1 locally, else the cores.")
     replayed: PositiveInt = Field(20_000, description="Requests that the backtest makes for a first ranker.")
+    networks: list[NetworkName] = Field([], description="Trained beside the trees: `fm`, `wide_deep`, `deepfm`.")
+    network: Networks = Networks()
 
 
 class Online(Section):

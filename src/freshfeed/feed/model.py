@@ -19,7 +19,8 @@ _ABOVE = 1.5  # an item that is lifted all the way scores this many times the be
 
 
 def model_scores(model: Model, plan: Plan, features: Floats) -> Weights:
-    margins = model.ranker.margins(inputs_of(features, model.places), plan.feed.scorer, model.online)
+    scorer = model.ranker.serving(plan.feed.scorer)
+    margins = model.ranker.margins(inputs_of(features, model.places), scorer, model.online)
     scores = combined(chances(margins), model.ranker.goals, plan.feed)
     _lift(features, model.is_unlearnt, plan.source_columns, plan.source_weights, scores)
     return scores

@@ -1,7 +1,7 @@
 """Scenes and experiments: which settings a request runs under. Stages never learn an experiment's name."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import prod
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
-from freshfeed.config.feed import Feed, Source, SourceKind, overlaid
+from freshfeed.config.feed import NETWORKS, Feed, Scorer, Source, SourceKind, overlaid
 from freshfeed.config.learning import BUILT_IN_OBJECTIVES
 from freshfeed.config.section import problems
 from freshfeed.errors import FreshfeedError
@@ -20,6 +20,8 @@ from freshfeed.feed.feature_set import FeatureSet
 from freshfeed.incremental.counters import NO_SLICE, slice_of
 from freshfeed.live.hashing import Keys
 from freshfeed.live.labels import text_key
+from freshfeed.models.ranker import CHEAPER
+from freshfeed.models.serving import CHAMPION
 
 HOME = "home"
 MAX_PLANS = 20_000
@@ -32,6 +34,11 @@ class Plan:
     conditions: list[tuple[str, Condition]]  # of all its overlays, so that none can lift another's
     arms: dict[str, str]
     features: FeatureSet  # the same in every plan
+
+    @cached_property
+    def cheaper(self) -> "Plan":
+        """Without its network."""
+        return replace(self, feed=self.feed.model_copy(update={"scorer": CHEAPER}))
 
     @cached_property
     def source_columns(self) -> Keys:
@@ -79,6 +86,11 @@ class Plans:
     def rankers(self) -> set[str | int]:
         """What `feed.ranker` says anywhere."""
         return {plan.feed.ranker for plan in self._plans.values()}
+
+    @cached_property
+    def networks(self) -> set[Scorer]:
+        """Those that `feed.scorer` names anywhere."""
+        return {plan.feed.scorer for plan in self._plans.values() if plan.feed.scorer in NETWORKS}
 
     def names(self, kind: SourceKind) -> set[str]:
         """The lists, pools or inputs that some source of this kind reads."""
@@ -132,6 +144,10 @@ class Plans:
                 raise FreshfeedError(f"Bad settings in {place}. {problems(error.errors())}") from None
             self._check_names(place, feed)
             conditions += feed.filter.items()
+        # A pinned version may have a network that is no longer trained.
+        if feed.ranker == CHAMPION and feed.scorer in NETWORKS and feed.scorer not in settings.training.networks:
+            place = next((place for place, overlay in reversed(overlays.items()) if "scorer" in overlay), "feed")
+            raise FreshfeedError(f"Bad settings in {place}. scorer: add {feed.scorer} to training.networks.")
         return feed, conditions
 
     def _check_names(self, place: str, feed: Feed) -> None:

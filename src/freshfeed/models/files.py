@@ -6,8 +6,6 @@ from freshfeed.models.online import Learner
 from freshfeed.models.packing import dense, packed, sparse, unpacked
 from freshfeed.models.ranker import Card, Ranker
 
-_RANKER = ("nodes", "leaves", "edges", "linear")
-
 
 def model_file(learner: Learner) -> bytes:
     """The ranker, and FTRL as it stands. An online state is such a file too, so it never meets other trees."""
@@ -37,4 +35,5 @@ def read_snapshot(file: bytes, pair: str) -> tuple[str, Floats] | None:
 
 def _read(file: bytes) -> tuple[Ranker, dict[str, Records]]:
     about, arrays = unpacked(file)
-    return Ranker(Card(**about["card"]), {name: arrays.pop(name) for name in _RANKER}), arrays
+    card = Card(**about["card"])
+    return Ranker(card, {name: arrays.pop(name) for name in card.array_names}), arrays

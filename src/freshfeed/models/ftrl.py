@@ -45,13 +45,9 @@ def state_of(z: Floats, n: Floats, rates: Rates) -> NDArray[np.void]:
     return state
 
 
+@kernel
 def add_weights(weights: Floats, values: Floats, slots: Slots, first: int, margins: Floats) -> None:
     """Adds the fields from `first` on, as many as there are `values`."""
-    _add_weights(weights, values, slots, first, margins)
-
-
-@kernel
-def _add_weights(weights: Floats, values: Floats, slots: Slots, first: int, margins: Floats) -> None:
     for row in range(len(slots)):
         own, even, odd = slots[row, first:], np.float32(0), np.float32(0)
         for field in range(np.uint64(len(values))):  # two sums, so that an addition need not wait for the last

@@ -1,20 +1,21 @@
-"""A trained ranker: trees per objective, a logistic regression, and FTRL weights on the leaves, buckets and ids."""
+"""A trained ranker: trees per objective, a logistic regression, any networks, and the slots of FTRL's weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from freshfeed.config.feed import Formula, Scorer
+from freshfeed.config.feed import NETWORKS, Formula, NetworkName, Scorer
 from freshfeed.errors import FreshfeedError
 from freshfeed.live.compiled import kernel
 from freshfeed.live.hashing import Keys, Records, read_only
 from freshfeed.models.columns import Column, Use
 from freshfeed.models.forest import Floats, Slots, find_leaves
 from freshfeed.models.ftrl import Rates, add_weights
+from freshfeed.models.network import ON_TREES, Network
 
 Origin = Literal["served", "impressions", "candidates"]
 EDGES = 16  # per number; with one bucket above them and one for a missing value
@@ -22,6 +23,7 @@ _BUCKETS = EDGES + 2
 _MAX_VALUE = 10  # medians
 TOP = 1  # the position that every candidate is scored at
 CHUNK = 20_000  # rows whose slots are held at once
+CHEAPER: Scorer = "online"  # ranks whenever a network cannot
 
 
 class Goal(BaseModel, frozen=True):
@@ -49,10 +51,16 @@ class Card(BaseModel, frozen=True):
     formula: Formula  # learnt, for the coarse rank and the choice of interests
     bits: int
     rates: Rates
+    networks: dict[NetworkName, bool] = {}  # whether each has passed the gate
+
+    @property
+    def array_names(self) -> list[str]:
+        return ["nodes", "leaves", "edges", "linear", *(["vocabulary", *self.networks] if self.networks else [])]
 
 
 class Ranker:
     """`arrays` has `nodes` and `leaves` for the trees of all goals, `edges` [number, edge], and `linear` [goal, slot].
+    Networks add their ONNX bytes, each under its name, and the `vocabulary` of slots that they know.
 
     The fields of a row are the trees, the numbers, a bias and the ids; the slots are in that order too.
     """
@@ -70,6 +78,31 @@ class Ranker:
         fields = (self.trees, len(self._numbers), 1 + len(self._ids))
         self.values = np.repeat([1 / math.sqrt(fields[0]), 1 / math.sqrt(fields[1]), 1], fields).astype(np.float32)
         self._ones = np.ones(max(self.trees, self.plain_fields), np.float32)
+        self.networks: dict[Scorer, Network] = {
+            name: Network(self.arrays[name], self.arrays["vocabulary"], self.size, self.first_field(name))
+            for name in card.networks
+        }
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        return ["linear", "trees", "online", *self.networks]
+
+    def passing(self, networks: Collection[str]) -> "Ranker":
+        """With these networks marked as having passed the gate."""
+        verdicts = {name: name in networks for name in self.card.networks}
+        return Ranker(self.card.model_copy(update={"networks": verdicts}), self.arrays)
+
+    def serving(self, wanted: Scorer) -> Scorer:
+        """The scorer that ranks when this one is asked for."""
+        return CHEAPER if wanted in NETWORKS and not self.card.networks.get(wanted) else wanted
+
+    def first_field(self, network: NetworkName) -> int:
+        return 0 if network == ON_TREES else self.trees
+
+    def offsets(self, of_trees: Floats, scorer: Scorer) -> Floats:
+        """What a scorer adds to."""
+        is_on_trees = scorer in ("trees", "online", ON_TREES)
+        return of_trees.copy() if is_on_trees else self._bases.repeat(of_trees.shape[1], axis=1)
 
     def places_in(self, columns: Sequence[Column]) -> Keys:
         """Where each of its features is among these. Others may have been added."""
@@ -101,7 +134,9 @@ class Ranker:
         return self.scored(*self.encode(inputs), scorer, online)
 
     def scored(self, slots: Slots, of_trees: Floats, scorer: Scorer, online: Floats | None = None) -> Floats:
-        margins = self._bases.repeat(len(slots), axis=1) if scorer == "linear" else of_trees.copy()
+        margins = self.offsets(of_trees, scorer)
+        if scorer in NETWORKS:
+            margins += self.networks[scorer].margins(slots)
         for goal, own in enumerate(margins):
             if scorer == "linear":
                 add_weights(self.arrays["linear"][goal], self._ones[: self.plain_fields], slots, self.trees, own)

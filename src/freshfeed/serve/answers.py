@@ -10,12 +10,13 @@ import numpy as np
 from cachetools import TTLCache
 from fastapi import HTTPException
 
+from freshfeed.config.feed import NETWORKS
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Topic
 from freshfeed.events import id_hash
 from freshfeed.feed import funnel, related
 from freshfeed.feed.funnel import Json, Page, Trace
-from freshfeed.feed.plans import Plans
+from freshfeed.feed.plans import Plan, Plans
 from freshfeed.feed.query import Query
 from freshfeed.feed.ranking import Ranked
 from freshfeed.incremental.tables import LISTS
@@ -137,9 +138,26 @@ class Answers:
         person, is_stale = _ANONYMOUS, False
         if body.user_id:
             person, is_stale = await self._people.read(body.user_id, view.versions.get("lists"), now)
+        if plan.feed.scorer in NETWORKS and not isinstance(body, SimilarQuery):
+            plan = self._affordable(plan, view)
         return Query(
             person, plan, now, scene=body.scene, filter=body.filter or {}, context=body.context or {}, **more
         ), is_stale
+
+    def _affordable(self, plan: Plan, view: View) -> Plan:
+        """Settled once for a request, so that its answer names the scorer that ranked it."""
+        if not (model := view.world.model_of(plan)):
+            return plan
+        if model.ranker.serving(network := plan.feed.scorer) != network:
+            reason = "gate"
+        elif self._load.width < 1:
+            reason = "load"
+        elif not model.ranker.networks[network].is_open:
+            reason = "opening"
+        else:
+            return plan
+        metrics.of(metrics.NETWORK_FALLBACKS, network, reason).inc()
+        return plan.cheaper
 
     async def _page(
         self, query: Query, view: View, cursor: Cursor, explain: bool, trace: Trace
@@ -215,7 +233,7 @@ def _answer(query: Query, view: View, items: list[Json], is_fallback: bool, is_d
         "fallback": is_fallback,
         "degraded": is_degraded,
         "arms": query.plan.arms,
-        "versions": view.versions | model.versions if model else view.versions,
+        "versions": view.versions | model.versions | {"scorer": query.plan.feed.scorer} if model else view.versions,
     }
 
 

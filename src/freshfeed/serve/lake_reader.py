@@ -49,6 +49,7 @@ class LakeReader:
     def __init__(self, settings: Settings) -> None:
         self._url = settings.lake_url
         self._options = {name: value.get_secret_value() for name, value in settings.lake.storage.items()}
+        self._standing = "", Standing()
 
     def open(self, name: str, version: int | None = None) -> Snapshot | None:
         path = f"{self._url}/{name}"
@@ -70,7 +71,13 @@ class LakeReader:
         return self.standing().held or self.is_held()
 
     def standing(self) -> Standing:
-        return Standing(**champion.stamp) if (champion := self.open(CHAMPION)) else Standing()
+        """Servers ask twice a second, and its history is long, so it is parsed once per commit."""
+        if not (champion := self.open(CHAMPION)):
+            return Standing()
+        name, standing = self._standing
+        if name != champion.name:
+            self._standing = champion.name, (standing := Standing(**champion.stamp))
+        return standing
 
     def model(self, version: int) -> bytes:
         if models := self.open(MODELS):

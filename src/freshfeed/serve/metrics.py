@@ -16,6 +16,9 @@ SOURCE_ITEMS = Counter("freshfeed_source_items", "Candidates that a source broug
 SOURCES_SKIPPED = Counter("freshfeed_sources_skipped", "Sources that a page went without.", ["source", "reason"])
 LIST_LOOK_UPS = Counter("freshfeed_list_look_ups", "Lists looked up, by where the answer was.", ["place"])
 FUNNEL_WIDTH = Gauge("freshfeed_funnel_width", "Share of the funnel that load allows.", multiprocess_mode="mostrecent")
+NETWORK_FALLBACKS = Counter(
+    "freshfeed_network_fallbacks", "Requests that a cheaper scorer ranked in a network's place.", ["network", "reason"]
+)
 CONFLICTS = Counter("freshfeed_page_conflicts", "Pages picked again, after another of the same user.")
 RECORDS = Counter("freshfeed_records", "Records of the intake.", ["kind", "outcome"])
 PAGES_NOT_LOGGED = Counter("freshfeed_pages_not_logged", "Served pages that never reached Kafka.")

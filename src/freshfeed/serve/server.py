@@ -16,6 +16,7 @@ from uvicorn.supervisors import Multiprocess
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
 from freshfeed.feed.plans import Plans
+from freshfeed.models.extra import TO_SERVE, require
 from freshfeed.serve.guard import is_loopback
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.loader import Loader
@@ -86,7 +87,8 @@ def _check(settings: Settings) -> None:
         )
     if config.api_key and config.api_key == config.admin_key:
         raise FreshfeedError("serve.admin_key must differ from serve.api_key.")
-    Plans(settings)
+    if Plans(settings).networks:
+        require(TO_SERVE, "A network as feed.scorer")
     LakeReader(settings).check_is_servable()
 
 

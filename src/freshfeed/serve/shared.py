@@ -24,6 +24,7 @@ from freshfeed.live.hashing import SLOT, Records
 from freshfeed.models.columns import Column
 from freshfeed.models.ranker import Card, Ranker
 from freshfeed.models.serving import Model
+from freshfeed.serve.sessions import Sessions
 
 
 class Part(IntEnum):
@@ -92,11 +93,11 @@ class View:
 class Viewer:
     """A worker's side."""
 
-    def __init__(self, folder: Path, settings: Settings, columns: Sequence[Column]) -> None:
+    def __init__(self, folder: Path, settings: Settings, columns: Sequence[Column], sessions: Sessions) -> None:
         self.board = _open_board(folder, "r")
         self._folder, self._settings = folder, settings
         self._numbers = self.board[: len(Part)]
-        self._openers = _OPENERS | {Part.MODELS: partial(_models, columns=columns)}
+        self._openers = _OPENERS | {Part.MODELS: partial(_models, columns=columns, sessions=sessions)}
         self._parts: dict[Part, tuple[int, Any, dict[str, Any]]] = {}
         self._view: View | None = None
 
@@ -152,10 +153,13 @@ _OPENERS: dict[Part, Callable[[Path, dict[str, Any]], Any]] = {
 }
 
 
-def _models(folder: Path, about: dict[str, Any], columns: Sequence[Column]) -> dict[str | int, Model]:
+def _models(
+    folder: Path, about: dict[str, Any], columns: Sequence[Column], sessions: Sessions
+) -> dict[str | int, Model]:
     models = {}
     for each in about["models"]:
         arrays = {name: np.load(folder / file, "r").view(np.ndarray) for name, file in each["files"].items()}
         online = arrays.pop("online")
         models[each["key"]] = Model.of(Ranker(Card(**each["card"]), arrays), online, columns, **each["versions"])
+    sessions.adopt(models.values())
     return models

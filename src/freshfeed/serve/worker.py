@@ -14,6 +14,7 @@ from freshfeed.serve.intake import Intake
 from freshfeed.serve.load import Load
 from freshfeed.serve.people import People
 from freshfeed.serve.producer import Producers
+from freshfeed.serve.sessions import Sessions
 from freshfeed.serve.warm_up import warm_up
 from freshfeed.serve.wiring import Wiring
 from freshfeed.state.link import RedisLink
@@ -26,7 +27,8 @@ class Worker:
         settings = wiring.settings
         self._wiring, self.is_ready = wiring, False
         store, plans = Store(wiring.redis_url, settings.redis.prefix), Plans(settings)
-        self.viewer = shared.Viewer(wiring.folder, settings, plans.features.columns)
+        self._sessions = Sessions(plans.networks)
+        self.viewer = shared.Viewer(wiring.folder, settings, plans.features.columns, self._sessions)
         self._link = RedisLink(wiring.redis_url, settings.serve.redis_timeout_ms / 1000, metrics.REDIS_FAILURES.inc)
         self._producers, self._load = Producers(wiring.log), Load(settings.serve.busy_ms / 1000)
         people = People(self._link, store, settings)
@@ -49,6 +51,7 @@ class Worker:
             await asyncio.sleep(0.02)
         await asyncio.to_thread(warm_up)  # from the cache that the main process has filled
         self.viewer.view()
+        await asyncio.to_thread(self._sessions.settle)
         # A full collection walks every user's copy and all of Numba's objects, and would stall pages for 100 ms.
         gc.freeze()
         gc.set_threshold(700, 10, 10_000)

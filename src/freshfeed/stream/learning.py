@@ -51,11 +51,7 @@ class OnlineLearning:
         if standing.version is None or self._reader.is_training_held():
             return
         if standing.pair != self._pair:
-            self._learner, self._pair, self._table = None, standing.pair, ""
-            try:
-                self._resume(standing.version, round(standing.labelled * 1e6))
-            except FreshfeedError as error:
-                raise FreshfeedError(f"Model {standing.version} cannot learn with this config. {error}") from None
+            self._resume(standing.version, standing.pair, round(standing.labelled * 1e6))
         if not (learner := self._learner):
             return
         if (samples := self._reader.open(SAMPLES.name)) and samples.name != self._table:
@@ -68,13 +64,19 @@ class OnlineLearning:
             self._saved, self._save_at = self._cursor, time.monotonic() + self._settings.online.save_seconds
         self._publish(learner)
 
-    def _resume(self, version: int, labelled: int) -> None:
-        if (stamp := self._lake.stamp(ONLINE)).get("pair") == self._pair:
+    def _resume(self, version: int, pair: str, labelled: int) -> None:
+        """A model that could not be read is tried again at the next step. One that the config refuses is not."""
+        self._learner, self._pair, self._table = None, "", ""
+        if (stamp := self._lake.stamp(ONLINE)).get("pair") == pair:
             learner = read_learner(bytes(self._lake.read(ONLINE).collect()[0].model))
             self._cursor, self._changed = stamp["labelled"], stamp["changed"]
         else:
             learner, self._cursor, self._changed = load_model(self._lake, version), labelled, 0
-        learner.ranker.places_in(self._columns)
+        self._pair = pair
+        try:
+            learner.ranker.places_in(self._columns)
+        except FreshfeedError as error:
+            raise FreshfeedError(f"Model {version} cannot learn with this config. {error}") from None
         self._learner, self._saved, self._save_at = learner, self._cursor, 0
 
     def _learn(self, learner: Learner) -> bool:

@@ -1,6 +1,7 @@
 """The promotion gate: a new ranker must order later samples better than the formula, and than the champion."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from freshfeed.models.online import Learner
 from freshfeed.models.ranker import Origin, Ranker, chances, inputs_of
 from freshfeed.models.samples import Samples
 from freshfeed.training.fit import Boost, boost_here, fit, trainable
+from freshfeed.training.networks import with_networks
 
 MAX_HOLDOUT = 100_000  # a larger one would only make the model older
 _FOLDS, _LEAST_NOTICED = 10, 0.1
@@ -32,29 +34,67 @@ class Contest(NamedTuple):
     reason: str
 
 
+class _Rival(NamedTuple):
+    folds: Weights  # its AUC in each
+    is_alike: bool  # it has learnt from samples of the same origin
+
+
+class _Verdict(NamedTuple):
+    has_won: bool
+    reason: str
+    metrics: dict[str, float]
+
+
 def contest(
-    samples: Samples, origin: Origin, settings: Settings, champion: Ranker | None, boost: Boost = boost_here
+    samples: Samples,
+    origin: Origin,
+    settings: Settings,
+    champion: Ranker | None,
+    boost: Boost = boost_here,
+    *,
+    force: bool = False,
 ) -> Contest:
     """Trains on the earlier samples, and judges on the later. They come in the order of `closed`."""
     earlier, later = split(samples, settings)
     ranker, boosters = fit(earlier, origin, settings, boost)
-    metrics = _level(ranker, later) | {"samples": len(earlier), "holdout": len(later)}
+    ranker = with_networks(ranker, earlier, settings.training)
+    metrics = _level(ranker, later) | {"samples": float(len(earlier)), "holdout": float(len(later))}
+    verdicts = _verdicts(ranker, champion, later, settings.feed)
+    reasons = [verdicts["trees"].reason]
+    for scorer, verdict in verdicts.items():
+        prefix = "" if scorer == "trees" else f"{scorer}."
+        metrics |= {prefix + name: value for name, value in verdict.metrics.items()}
+        if prefix:
+            reasons.append(f"{scorer} {'passed' if verdict.has_won else 'did not pass'}. {verdict.reason}")
+    if force and not all(verdict.has_won for verdict in verdicts.values()):
+        reasons.append("It was forced.")
+    winners = [scorer for scorer, verdict in verdicts.items() if verdict.has_won or force]
+    learner = Learner.starting(ranker.passing(winners), samples)
+    return Contest(learner, boosters, metrics, "trees" in winners, " ".join(reasons))
+
+
+def _verdicts(ranker: Ranker, champion: Ranker | None, later: Samples, feed: Feed) -> dict[Scorer, _Verdict]:
+    """For the trees and each network. A network must also beat those trees, which would rank in its place."""
     later = later.take(later.facts["closed"] > champion.card.trained_until) if champion else later
-    noticed, later = _noticed(ranker, later), _as_pages(later)
-    rivals: dict[str, Ranker | None] = {"formula": None, **({"champion": champion} if champion else {})}
-    own, *others = (_order(each, ranker.goals, later, noticed, settings.feed) for each in (ranker, *rivals.values()))
-    learner = Learner.starting(ranker, samples)
+    order = partial(_order, ranker.goals, _as_pages(later), _noticed(ranker, later), feed)
+    rivals = {"formula": _Rival(order(None), is_alike=False)}
+    if champion:
+        rivals["champion"] = _Rival(order(champion), is_alike=champion.card.origin == ranker.card.origin)
+    trees = _Rival(order(ranker), is_alike=True)
+    of_networks = {name: _judged(order(ranker, name), rivals | {"trees": trees}) for name in ranker.networks}
+    return {"trees": _judged(trees.folds, rivals), **of_networks}
+
+
+def _judged(own: Weights, rivals: dict[str, _Rival]) -> _Verdict:
     if len(own) < 2:
-        return Contest(learner, boosters, metrics, False, "Too few later pages have both a positive and a negative.")
-    metrics["gate"], has_won, figures = own.mean(), True, []
-    for (name, rival), theirs in zip(rivals.items(), others, strict=True):
+        return _Verdict(False, "Too few later pages have both a positive and a negative.", {})
+    metrics, has_won, figures = {"gate": float(own.mean())}, True, []
+    for name, (theirs, is_alike) in rivals.items():
         # A fresher model of the same kind needs no proof. Any other must win by two standard errors.
-        is_alike = rival is not None and rival.card.origin == origin
         doubt = 0 if is_alike else 2 * np.std(own - theirs, ddof=1) / np.sqrt(len(own))
-        metrics[f"gate_{name}"], has_won = theirs.mean(), has_won and own.mean() > theirs.mean() + doubt
+        metrics[f"gate_{name}"], has_won = float(theirs.mean()), has_won and bool(own.mean() > theirs.mean() + doubt)
         figures.append(f"{theirs.mean():.4f}{f' ± {doubt:.4f}' if doubt else ''} for the {name}")
-    reason = f"On later pages its AUC is {own.mean():.4f}, against {' and '.join(figures)}."
-    return Contest(learner, boosters, {name: float(each) for name, each in metrics.items()}, bool(has_won), reason)
+    return _Verdict(has_won, f"On later pages its AUC is {own.mean():.4f}, against {' and '.join(figures)}.", metrics)
 
 
 def split(samples: Samples, settings: Settings) -> tuple[Samples, Samples]:
@@ -94,13 +134,20 @@ def _as_pages(samples: Samples) -> Samples:
     return replace(samples, features=features)
 
 
-def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, noticed: Floats, feed: Feed) -> Weights:
+def _order(
+    objectives: list[str],
+    samples: Samples,
+    noticed: Floats,
+    feed: Feed,
+    ranker: Ranker | None,
+    scorer: Scorer = "trees",
+) -> Weights:
     """The AUC within groups, over all objectives, in each of several folds of the groups that has one.
 
     Across groups, a model could win by telling keen users from idle ones, which orders no page.
     """
     if ranker:
-        of_goals = chances(ranker.margins(inputs_of(samples.features, ranker.places_in(samples.columns)), "trees"))
+        of_goals = chances(ranker.margins(inputs_of(samples.features, ranker.places_in(samples.columns)), scorer))
         overall, own = combined(of_goals, ranker.goals, feed), dict(zip(ranker.goals, of_goals, strict=True))
     else:
         overall, own = formula_margins(np.nan_to_num(samples.features), feed.formula), {}
@@ -119,7 +166,7 @@ def _order(ranker: Ranker | None, objectives: list[str], samples: Samples, notic
 def _level(ranker: Ranker, samples: Samples) -> dict[str, float]:
     metrics: dict[str, float] = {}
     slots, of_trees = ranker.encode(samples.inputs(ranker))
-    scorers: tuple[Scorer, ...] = ("linear", "trees")
+    scorers: tuple[Scorer, ...] = ("linear", "trees", *ranker.networks)
     for scorer in scorers:
         for goal, margins in zip(ranker.goals, ranker.scored(slots, of_trees, scorer), strict=True):
             rows, labels, weights = samples.of(goal)
