@@ -1,8 +1,8 @@
 """Every ranker on KuaiRand, with the time that it takes to score 200 candidates, as a Markdown table.
 
 Accuracy is from one `freshfeed backtest` in a fresh home, with default settings and all networks trained. Time is the
-median of the fine rank's scoring, from the matrix of features to the scores, on one thread, the scorers taking turns. It
-does not depend on what was learnt, so its model comes from generated samples: two objectives, and every feature in use.
+median of the fine rank's scoring, from the matrix of features to the scores, on one thread, the scorers taking turns.
+It hardly depends on what was learnt, so its model is from generated samples: two objectives, and every feature in use.
 """
 
 import argparse

@@ -60,7 +60,7 @@ def test_the_feed_examples_pass_the_checks_at_start(example, tmp_path):
     )
 
 
-@pytest.mark.parametrize("example", [*blocks("features.md", "yaml"), *blocks("learning.md", "yaml")], ids=range(3))
+@pytest.mark.parametrize("example", [*blocks("features.md", "yaml"), *blocks("learning.md", "yaml")], ids=range(4))
 def test_the_learning_examples_pass_the_checks_at_start(example, tmp_path):
     (tmp_path / "config.yaml").write_text(example)
     plans = Plans(settings := load_settings(tmp_path / "config.yaml"))

@@ -20,6 +20,7 @@ from freshfeed.config import Settings
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import ONLINE
 from freshfeed.models.columns import columns_of
+from freshfeed.models.files import read_learner
 from freshfeed.models.online import Learner
 from freshfeed.models.ranker import inputs_of, numbers_of
 from freshfeed.services.redis_server import open_store
@@ -213,8 +214,11 @@ def test_online_weights_reach_the_api_and_resume_after_a_crash(api, second):
     with pytest.MonkeyPatch.context() as patch:  # and a failure in the middle of a slice must not count it twice
         patch.setattr(Learner, "feed", lambda *given: feed(*given) / 0)
         resumed.step()
+    with pytest.MonkeyPatch.context() as patch:  # nor may a failure to read the saved state stall it
+        patch.setattr("freshfeed.stream.learning.read_learner", lambda _: read_learner(b""))
+        resumed.step()
     resumed.step()
-    assert (snapshot_note(store), snapshot_of(store), len(said)) == (note, file, 1)
+    assert (snapshot_note(store), snapshot_of(store), len(said)) == (note, file, 2)
 
 
 def test_xgboost_spark_grows_the_trees_in_two_tasks(api, second, monkeypatch):

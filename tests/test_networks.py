@@ -91,8 +91,8 @@ def test_onnx_runtime_scores_as_a_second_training_does_in_pytorch(learner, refer
     slots = learner.ranker.encode(SAMPLES.take(slice(500)).inputs(learner.ranker))[0]
     assert references[name].std(axis=0)[0] > 0.3
     for count in (0, 1, 500):
-        found = learner.ranker.networks[name].margins(slots[:count])
-        assert found.T == pytest.approx(references[name][:count], abs=1e-5)
+        found = learner.ranker.networks[name].margins(slots[:count]).T
+        assert found == pytest.approx(references[name][:count], abs=1e-5)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
