@@ -20,6 +20,7 @@ from freshfeed.config import Settings
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import ONLINE
 from freshfeed.models.columns import columns_of
+from freshfeed.models.files import read_learner
 from freshfeed.models.online import Learner
 from freshfeed.models.ranker import inputs_of, numbers_of
 from freshfeed.services.redis_server import open_store
@@ -133,12 +134,14 @@ def test_the_first_night_gives_a_ranked_feed_from_the_log(first, api):
     assert [item["score"] for item in ranked["items"]] == pytest.approx([0.7, 0.2], abs=0.12)
 
 
-def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first):
+def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first, monkeypatch):
     home, _ = first
+    monkeypatch.setenv("FRESHFEED_TRAINING__NETWORKS", '["wide_deep"]')
     scores = home.json("backtest", "--lag", "60s")
     click = scores["feed"]["objectives"]["click"]
     assert click["impressions"] == 1200
-    assert all(0.65 < click[scorer]["auc"] < 0.74 for scorer in ("linear", "trees", "online"))  # the truth gives 0.69
+    for scorer in ("linear", "trees", "online", "wide_deep"):
+        assert 0.65 < click[scorer]["auc"] < 0.74  # the truth gives 0.69
     assert scores["feed"]["mean_prediction"] == pytest.approx(scores["feed"]["rate"], rel=0.1)
 
 
@@ -211,8 +214,11 @@ def test_online_weights_reach_the_api_and_resume_after_a_crash(api, second):
     with pytest.MonkeyPatch.context() as patch:  # and a failure in the middle of a slice must not count it twice
         patch.setattr(Learner, "feed", lambda *given: feed(*given) / 0)
         resumed.step()
+    with pytest.MonkeyPatch.context() as patch:  # nor may a failure to read the saved state stall it
+        patch.setattr("freshfeed.stream.learning.read_learner", lambda _: read_learner(b""))
+        resumed.step()
     resumed.step()
-    assert (snapshot_note(store), snapshot_of(store), len(said)) == (note, file, 1)
+    assert (snapshot_note(store), snapshot_of(store), len(said)) == (note, file, 2)
 
 
 def test_xgboost_spark_grows_the_trees_in_two_tasks(api, second, monkeypatch):
