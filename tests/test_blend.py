@@ -19,11 +19,13 @@ def rows(dicts):
     )
 
 
-def naive(history, lists, servable, anchors, n):
+def naive(history, lists, servable, anchors, n, own_weight):
     personal = defaultdict(float)
     for anchor, strength in list(history.items())[:anchors]:
         for item, score in lists[anchor].items():
             personal[item] += strength * score
+    for item, score in lists[0].items() if own_weight and history else ():
+        personal[item] += own_weight * sum(list(history.values())[:anchors]) * score
     popular = {item: OVERALL_WEIGHT / (place + RANK_OFFSET) for place, item in enumerate(lists[-1])}
     ranked = dict.fromkeys([*sorted(personal, key=lambda item: -personal[item]), *popular])
     return [item for item in ranked if servable[item] and item not in history][:n], personal
@@ -37,12 +39,14 @@ def naive(history, lists, servable, anchors, n):
     st.lists(st.sampled_from([True, True, False]), min_size=ITEMS, max_size=ITEMS),
     st.integers(1, 4),
     st.integers(1, 6),
+    st.sampled_from([0, 0.5]),
 )
-def test_equals_a_naive_blend(function, histories, lists, servable, anchors, n):
+def test_equals_a_naive_blend(function, histories, lists, servable, anchors, n, own_weight):
     sources = Sources(rows(lists), np.arange(ITEMS).reshape(-1, 1), np.ones(1), ITEMS, np.array(servable))
-    items, scores, _ = function(rows(histories), rows([{}] * len(histories)), sources, anchors, n)
+    own = rows([{0: own_weight}] * len(histories))
+    items, scores, _ = function(rows(histories), own, rows([{}] * len(histories)), sources, anchors, n)
     for user, history in enumerate(histories):
-        expected, personal = naive(history, lists, servable, anchors, n)
+        expected, personal = naive(history, lists, servable, anchors, n, own_weight)
         assert items[user].tolist() == expected + [-1] * (n - len(expected))
         assert all(
             score == personal[item] for item, score in zip(items[user], scores[user], strict=True) if item in personal

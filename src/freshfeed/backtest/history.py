@@ -184,7 +184,8 @@ class History:
         try:
             used = [name for name, each in settings.lists.items() if each.weight or name in self._named_lists]
             material = Material(last, feedback, events, items, self._lessons.get("served"), self._lessons.get("labels"))
-            made = every_list(material.as_it_was(), settings.with_min_rating(config.min_rating), used)
+            rated = settings.with_min_rating(config.min_rating)
+            made = every_list(material.as_it_was(), rated, {*used, *self._named_lists})
             wanted = log.where(F.col("day").between(day, until) & (F.col("is_asked") | F.col("is_taught")))
             people, lists = wanted.select("user_id").distinct(), made.rows
             if personal := [name for name in used if settings.lists[name].is_personal]:
@@ -226,7 +227,9 @@ class History:
 
     @cached_property
     def _named_lists(self) -> set[str]:
-        return Plans(self.settings).names("lists")
+        """And vectors."""
+        plans = Plans(self.settings)
+        return plans.names("lists") | plans.names("queries") | plans.names("sequence")
 
     def _pasts(
         self, people: DataFrame, events: DataFrame, feedback: DataFrame, config: Feedback, day: date

@@ -92,7 +92,7 @@ def _with_formula(settings: Settings, config: Mapping[str, Any]) -> Settings:
 def _late_cut(events: DataFrame) -> datetime | None:
     """Before the last tenth of the events. None if the log has no times."""
     seconds = events.select(F.unix_seconds("time").alias("seconds"))
-    if not (found := seconds.approxQuantile("seconds", [0, 1 - _HELD_OUT], 0.001)):
+    if not (found := seconds.approxQuantile("seconds", [0.0, 1 - _HELD_OUT], 0.001)):
         raise FreshfeedError("There are no events. Import some with `freshfeed import events FILE`, or give --train.")
     return datetime.fromtimestamp(found[1], UTC) if found[0] < found[1] else None
 

@@ -20,6 +20,7 @@ from freshfeed.lists.every import every_list
 from freshfeed.lists.item_to_item import one_block
 from freshfeed.lists.recommendations import Blending, routed
 from freshfeed.live.hashing import Records
+from freshfeed.similarity.blend import OVERALL
 from freshfeed.similarity.rows import Rows
 from freshfeed.similarity.weightings import neighbours
 
@@ -125,7 +126,7 @@ class ListTrials:
             ranges |= {f"lists.{name}.{key}": allowed for key, allowed in own.items()}
         return ranges
 
-    def hits(self, values: Values) -> Records:
+    def hits(self, values: Values, with_popular: bool = True) -> Records:
         """[user, rank]: the relevant item that stands there, as one number for the pair; or -1."""
         blending, settings = self._blending, self._settings
         lists = {
@@ -141,7 +142,9 @@ class ListTrials:
         sources, users = blending.sources._replace(lists=joined, row_of=row_of), len(blending.users)
         config = Recommend(**settings.recommend.model_dump() | _under(values, "recommend."))
         weights = {name: each.weight for name, each in lists.items()}
-        items = blending.best(sources, weights, config, slice(0, users), self._k)[0]
+        items, _, reasons = blending.best(sources, weights, config, slice(0, users), self._k)
+        if not with_popular:
+            items[np.isin(reasons, np.flatnonzero(pc.starts_with(blending.lists["list"], OVERALL)))] = -1
         pairs = np.arange(users)[:, None] * (len(blending.ids) + 2) + items
         return np.where(np.isin(pairs, self._truth) & (items >= 0), pairs, -1)
 
@@ -149,9 +152,9 @@ class ListTrials:
         return user_metrics(self.hits(values) >= 0, self._relevant)["ndcg"]
 
     def alone(self, values: Values) -> dict[str, dict[str, int]]:
-        """Each list's hits if it were the only one, with the popular lists to fill up; and those that no other has."""
+        """Each list's hits if it were the only one, and those of them that no other list has."""
         off = {f"lists.{name}.weight": 0 for name in self._settings.lists} | {"recommend.popular": 0}
-        found = {name: self.hits(values | off | {f"lists.{name}.weight": 1}) for name in self._settings.lists}
+        found = {name: self.hits(values | off | {f"lists.{name}.weight": 1}, False) for name in self._settings.lists}
         found = {name: hits[hits >= 0] for name, hits in (found | {"popular": self.hits(values | off)}).items()}
         pairs, finders = np.unique(np.concatenate(list(found.values())), return_counts=True)
         return {

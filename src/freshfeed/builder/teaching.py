@@ -33,7 +33,7 @@ def teach(
             aucs = f"AUC {found['attractiveness_auc']:.3f} against {found['relevance_order_auc']:.3f} for relevance"
             said.append(f"attractiveness {verdict}, by {found['shown']:,} shown items ({aucs})")
         else:
-            said.append(f"attractiveness waits for more than {int(clicks.labels.sum()):,} positives")
+            said.append(f"attractiveness has too few served items to learn from ({clicks.labels.sum():,} positives)")
     if own.relevant_share and _has_both(labels, config.min_labels) and len(sample.owners):
         share = calibrate(builder, name, sample, scores, labels, is_weak=not has_labels)
         missed = f", below the {own.relevant_share:.0%} asked for" if share < own.relevant_share else ""

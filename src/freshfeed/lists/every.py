@@ -53,7 +53,7 @@ class Made:
 
 
 def every_list(material: Material, settings: Settings, names: Collection[str] | None = None) -> Made:
-    """The named lists, or all; with those that they are built from."""
+    """The named lists and learnt vectors, or all; with those that they are built from."""
     feedback, spark = material.feedback, material.feedback.sparkSession
     lists = {name: each for name, each in settings.lists.items() if names is None or name in names}
     sources = {source for each in lists.values() for source in each.candidates or ()}
@@ -63,13 +63,20 @@ def every_list(material: Material, settings: Settings, names: Collection[str] | 
     read = made.rows.where(F.col("list").isin(sorted(sources & counted.keys())) & F.lit(bool(sources & counted.keys())))
     personal = [user_cf(name, feedback, each, settings) for name, each in lists.items() if each.method == "usercf"]
     made.rows = union_all([made.rows, *personal])
-    learns = any(each.is_learnt for each in settings.vectors.values())
+    wanted = {
+        *(names or ()),
+        *sources,
+        *(one for each in lists.values() for one in (each.vector, *(each.features or ()))),
+    }
+    learns = {
+        name: each for name, each in settings.vectors.items() if each.is_learnt and (names is None or name in wanted)
+    }
     if learns or any(each.is_built for each in lists.values()):
-        with_bare = learns or bool(sources & {*counted, *settings.stream.lists})
+        with_bare = bool(learns or sources & {*counted, *settings.stream.lists})
         if len(content := content_of(material.items, feedback, settings, material.day, with_bare)):
             library = _library(Described(content), lists, settings, material.earlier)
             if learns:
-                _add_learnt(made, library, material, lists, settings)
+                _add_learnt(made, library, material, lists, settings.model_copy(update={"vectors": learns}))
             if library.lists:
                 _add_built(made, library, material, read, settings)
     return made
@@ -87,8 +94,6 @@ def _add_learnt(
     spark = made.rows.sparkSession
     people, parts = people_of(material.feedback, material.events, library, settings), [made.rows]
     for name, config in settings.vectors.items():
-        if not config.is_learnt:
-            continue
         learnt = learn(people, len(library), config)
         library.put_vectors(name, learnt.items[:, : config.size])
         if len(learnt.words[0]):

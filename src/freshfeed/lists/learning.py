@@ -9,6 +9,7 @@ from freshfeed.config.lists import Vector
 from freshfeed.lists.batches import list_batch
 from freshfeed.lists.library import People
 from freshfeed.live.hashing import Records
+from freshfeed.models.extra import require
 from freshfeed.similarity.rows import Rows
 from freshfeed.store import queries_list
 from freshfeed.training.torch_process import call_in_child
@@ -45,6 +46,7 @@ def sequence_arrays(learnt: Learnt, library: Library, config: Vector) -> dict[st
 
 
 def _gru(trails: Trails, users: int, items: int, config: Vector) -> Learnt:
+    require(("torch",), "A `gru` vector")
     who, tokens, *_ = trails.positives
     # Pieces of a window and one more, which overlap by one, so that each step is predicted once.
     starts = np.flatnonzero(places_within(who) % config.window == 0)

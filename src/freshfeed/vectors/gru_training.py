@@ -10,6 +10,7 @@ from torch.nn import functional
 from freshfeed.live.hashing import Records
 
 _BATCH, _NEGATIVES, _RATE = 256, 512, 0.01
+_LEAST_STEPS = 50  # per epoch, so that a small log is learnt too
 
 
 def train(options: Mapping[str, Any], arrays: Mapping[str, Records]) -> dict[str, Records]:
@@ -22,8 +23,9 @@ def train(options: Mapping[str, Any], arrays: Mapping[str, Records]) -> dict[str
     with torch.no_grad():
         items.weight.normal_(0, 0.1)[:, size] = 0
     optimizers = torch.optim.SparseAdam(items.parameters(), _RATE), torch.optim.Adam(cell.parameters(), _RATE / 3)
+    size_of_batch = min(len(sequences) // _LEAST_STEPS + 1, _BATCH)
     for _ in range(options["epochs"]):
-        for batch in sequences[torch.randperm(len(sequences))].split(_BATCH):
+        for batch in sequences[torch.randperm(len(sequences))].split(size_of_batch):
             states, _ = cell(functional.dropout(items(batch[:, :-1].clamp(min=0))[..., :size], 0.2))
             has_next = batch[:, 1:] >= 0
             states, wanted = functional.pad(states[has_next], (0, 1), value=1), batch[:, 1:][has_next]
