@@ -14,6 +14,7 @@ from freshfeed.builder.facts import places_within
 from freshfeed.builder.features import Pairs
 from freshfeed.builder.files import builder_file, read_builder
 from freshfeed.builder.refresh import Refresher
+from freshfeed.builder.relevance import worth_labelling
 from freshfeed.builder.teaching import teach
 from freshfeed.config import Settings, load_settings
 from freshfeed.config.lists import Building
@@ -39,7 +40,7 @@ def pairs_of(builder, anchors):
 
 def taught(builder, labels=0, clicks=None):
     sample, random = builder.candidates("content", TAUGHT[:500], no_lists, NOW), np.random.default_rng(0)
-    pairs = sample.pairs.take(random.permutation(len(sample.pairs))[:labels])
+    pairs = sample.pairs.take(worth_labelling(builder, "content", sample, random)[:labels])
     answers = WORLD.topics[pairs.anchors] == WORLD.topics[pairs.others]
     return teach(builder, "content", sample, (pairs, answers), clicks or no_clicks(builder.library), Building())
 

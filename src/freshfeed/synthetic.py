@@ -48,15 +48,16 @@ class Catalogue(NamedTuple):
         return np.where(self.originals[anchors] == self.originals[items], 0, interest * self.appeal[items])
 
 
-def planted_catalogue(*, items: int, topics: int, reuploads: int, seed: int = 0) -> Catalogue:
-    """Videos whose words tell their topic only in part: four topics share a category, and many of their words."""
+def planted_catalogue(*, items: int, topics: int, reuploads: int, clarity: float = 0.3, seed: int = 0) -> Catalogue:
+    """Videos of whose words a share, `clarity`, is their topic's own. Four topics share a category, and more words."""
     random = np.random.default_rng(seed)
     topic, seconds = np.arange(items) % topics, random.integers(30, 900, items)
     letters = random.choice(list("abcdefghklmnoprstuwyz"), (2000 + 50 * topics, 7))
     vocabulary = np.array(["".join(word) for word in letters])
 
     def words(count: int) -> list[list[str]]:
-        kind, place = random.choice(3, (items, count), p=[0.3, 0.35, 0.35]), random.integers(25, size=(items, count))
+        kind = random.choice(3, (items, count), p=[clarity, *[(1 - clarity) / 2] * 2])
+        place = random.integers(25, size=(items, count))
         common = (2000 * random.random((items, count)) ** 3).astype(np.int64)
         picks = [2000 + 50 * topic[:, None] + place, 2025 + 200 * (topic[:, None] // 4) + place, common]
         return list(vocabulary[np.choose(kind, picks)].tolist())

@@ -38,7 +38,7 @@ def fit_attractiveness(builder: Builder, name: str, clicks: Clicks) -> dict[str,
     groups = np.unique(biases[is_later], axis=0, return_inverse=True)[1].ravel()
     orders, gaps = (judge.chances(later), np.nan_to_num(builder.relevance(name, later))), []
     for fold in range(_FOLDS):
-        own = later.anchors % _FOLDS == fold
+        own = later.both("hash")[0] % _FOLDS == fold
         ones = np.ones(own.sum(), np.float32)
         if None not in (found := [auc(each[own], labels[is_later][own], ones, groups[own]) for each in orders]):
             gaps.append(found)

@@ -25,13 +25,13 @@ CONTENT = pa.schema(
         *[(name, pa.float64()) for name in ("born", "until", "duration_seconds", "fans", "impressions")],
     ]
 )
-# Sets of labels and of the title's words are padded with 0. `numbers` is a digest of the numbers in the title.
+# Sets of terms descend, and are padded with 0. `numbers` is a digest of the numbers in the title.
 FACTS = np.dtype(
     [(name, "<i8") for name in ("hash", "author", "numbers")]
     + [(name, "<f8") for name in ("born", "until")]
     + [(name, "<f4") for name in ("duration", "fans", "impressions")]
     + [(name, "<i4") for name in ("title_bytes", "text_bytes")]
-    + [("categories", "<i4", (4,)), ("tags", "<i4", (12,)), ("title", "<i4", (32,))]
+    + [(name, "<u4", (size,)) for name, size in (("categories", 4), ("tags", 12), ("title", 32), ("keywords", 48))]
 )
 _NUMBER = r"\pN+|[ivx]{1,4}|s?\pN+e\pN+|[a-z]{1,4}\pN+|\pN+(?:st|nd|rd|th)|[一二三四五六七八九十上中下]"
 
@@ -68,8 +68,7 @@ class Described:
             for one, more, own in zip(title, text, tags, strict=True)
         ]
 
-    @property
-    def facts(self) -> Records:
+    def facts(self, keywords: Terms) -> Records:
         facts, column, title = np.zeros(self.count, FACTS), self.column, self._title
         facts["hash"] = list(map(id_hash, column["item_id"].to_pylist()))
         facts["author"] = keys_of(column["author_id"])
@@ -80,7 +79,7 @@ class Described:
             facts[name] = column[name].fill_null(0)
         for name in ("title", "text"):
             facts[f"{name}_bytes"] = pc.binary_length(column[name])
-        for name, terms in {**self._labels, "title": Terms(title.owners, title.keys)}.items():
+        for name, terms in {**self._labels, "title": Terms(title.owners, title.keys), "keywords": keywords}.items():
             _fill_sets(facts[name], terms)
         # Each by its place among them, so that season 1, episode 2 is not season 2, episode 1.
         numbers = np.flatnonzero(title.matching(_NUMBER))
@@ -123,11 +122,12 @@ def compared_names(lists: Mapping[str, ItemList]) -> list[str]:
 
 def _fill_sets(sets: Records, terms: Terms) -> None:
     """With each owner's first distinct terms."""
-    short = terms.keys.astype(np.int32) | 1
-    firsts = np.sort(np.unique(terms.owners << 32 | short.view(np.uint32), return_index=True)[1])
+    short = terms.keys.astype(np.uint32) | 1
+    firsts = np.sort(np.unique(terms.owners << 32 | short, return_index=True)[1])
     places = places_within(terms.owners[firsts])
     kept = firsts[places < sets.shape[1]]
     sets[terms.owners[kept], places[places < sets.shape[1]]] = short[kept]
+    sets[:] = np.sort(sets, axis=1)[:, ::-1]
 
 
 def places_within(owners: Keys) -> Keys:

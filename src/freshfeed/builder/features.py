@@ -9,7 +9,7 @@ from freshfeed.live.compiled import kernel, prefetch
 from freshfeed.live.hashing import AHEAD, Keys, Records
 from freshfeed.similarity.rows import Floats
 
-SETS = ("categories", "tags", "title")
+SETS = ("categories", "tags", "title", "keywords")
 
 
 class Pairs:
@@ -89,18 +89,19 @@ def _cosines(codes: Records, scales: Floats, anchors: Keys, others: Keys, cosine
 
 @kernel
 def _count_shared(sets: Records, anchors: Keys, others: Keys, counts: Floats) -> None:
+    """A merge without branches, of sets that descend to their padding."""
     for at in range(len(anchors)):
-        mine, theirs = _filled(sets[anchors[at]]), _filled(sets[others[at]])
-        shared = 0
-        for one in range(mine):
-            for other in range(theirs):
-                shared += sets[anchors[at], one] == sets[others[at], other]
-        counts[0, at], counts[1, at], counts[2, at] = shared, mine, theirs
+        mine, theirs, one, other, shared = sets[anchors[at]], sets[others[at]], 0, 0, 0
+        sizes = _filled(mine), _filled(theirs)
+        while one < sizes[0] and other < sizes[1]:
+            left, right = mine[one], theirs[other]
+            shared, one, other = shared + (left == right), one + (left >= right), other + (right >= left)
+        counts[0, at], counts[1, at], counts[2, at] = shared, sizes[0], sizes[1]
 
 
 @kernel
 def _filled(terms: Records) -> int:
     count = 0
-    while count < len(terms) and terms[count]:
-        count += 1
+    for at in range(len(terms)):
+        count += terms[at] != 0
     return count

@@ -15,6 +15,7 @@ from freshfeed.live.hashing import Keys, Records, find_each, new_table, put_each
 from freshfeed.live.labels import text_key
 from freshfeed.similarity.rows import Floats
 from freshfeed.vectors.index import Index, Layout, fit_layout, near_layout
+from freshfeed.vectors.text import keywords
 
 NEAR = ""  # in place of a list's name: the index of all items, in which copies are looked for
 
@@ -37,7 +38,7 @@ class Library:
         cls, items: Described, lists: dict[str, ItemList], encoder: Encoder, vectors: Mapping[str, Floats]
     ) -> "Library":
         arrays = {
-            "facts": items.facts,
+            "facts": items.facts(keywords(items.fields[:2], encoder.text)),
             "family": np.arange(items.count),
             "keys": items.keys(compared_names(lists)),
             "among": np.array([items.is_among(each.among) for each in lists.values()]).reshape(-1, items.count).T,

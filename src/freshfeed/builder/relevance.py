@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.isotonic import IsotonicRegression
 
 from freshfeed.builder.build import Builder, Candidates
+from freshfeed.builder.facts import places_within
 from freshfeed.builder.features import SETS, Pairs
 from freshfeed.builder.judge import Judge, fit_judge
 from freshfeed.config.lists import ITEM_FEATURES
@@ -15,9 +16,9 @@ from freshfeed.similarity.rows import Floats
 
 _FOLDS, _TREES, _THRESHOLDS = 5, 50, 50
 _PARAMETERS = {"max_depth": 3, "min_child_weight": 2, "reg_lambda": 5}
-_SURE = 1.65  # standard errors above the target, since the labels are a sample
-# The least of a list's output that a threshold leaves, when the target is out of reach. A weak signal is trusted less.
-_LEAST_LEFT, _LEAST_LEFT_WEAK = 0.05, 0.5
+_HEAD = 10  # a candidate of this rank is labelled half as often as the first
+_SURE = 2.33  # standard errors above the target, since the labels are a sample, and many thresholds are tried
+_LEAST_LEFT = 0.5  # of a list's output, by a threshold that rests on the weak signal
 
 
 def fit_relevance(builder: Builder, name: str, pairs: Pairs, labels: Records) -> tuple[Floats, dict[str, Any]]:
@@ -38,6 +39,13 @@ def fit_relevance(builder: Builder, name: str, pairs: Pairs, labels: Records) ->
     return learnt if own > usual else plain, {"labels": len(labels), "relevance_auc": own, "cosine_auc": usual}
 
 
+def worth_labelling(builder: Builder, name: str, found: Candidates, random: np.random.Generator) -> Records:
+    """An order in which to label candidates. It favours each anchor's most relevant, among which a threshold lies."""
+    ranked = np.lexsort((-np.nan_to_num(builder.relevance(name, found.pairs)), found.owners))
+    waits = random.exponential(size=len(ranked)) * (places_within(found.owners[ranked]) + _HEAD)
+    return ranked[np.argsort(waits)]
+
+
 def weakly_labelled(pairs: Pairs) -> tuple[Pairs, Records]:
     """Two items count as relevant if they share a category or a tag. A pair that has neither to compare is left out."""
     overlaps = pairs.matrix(["categories", "tags"])
@@ -55,11 +63,12 @@ def calibrate(builder: Builder, name: str, sample: Candidates, scores: Floats, l
     chances = IsotonicRegression(out_of_bounds="clip").fit(scores, labels).predict(relevance)
     ranks, whole = builder.rank_scores(name, sample), 0
     best = -np.inf, -np.inf, np.nan  # the share that is sure, its threshold, and the share that is expected
-    for threshold in [-np.inf, *np.unique(np.quantile(relevance, np.arange(1, _THRESHOLDS) / _THRESHOLDS)).tolist()]:
+    steps = np.arange(1, _THRESHOLDS) / _THRESHOLDS
+    for threshold in [-np.inf, *np.union1d(np.quantile(relevance, steps), np.quantile(scores, steps)).tolist()]:
         passing = np.flatnonzero(relevance >= threshold)
         output = passing[builder.best(name, sample.take(passing), ranks[passing])]
         whole = whole or len(output)
-        if len(output) < whole * (_LEAST_LEFT_WEAK if is_weak else _LEAST_LEFT):
+        if len(output) <= whole * _LEAST_LEFT * is_weak:
             break
         share = float(chances[output].mean())
         sure = share - _SURE * np.sqrt(target * (1 - target) / max((scores >= threshold).sum(), 1))

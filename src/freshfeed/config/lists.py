@@ -13,7 +13,7 @@ COUNTED_METHODS, PERSONAL_METHODS = ("cosine", "bm25", "min", "rp3beta"), ("user
 WORDS, TOPICS = "words", "topics"
 CONTENT_LIST = "content"  # what `similar` falls back on
 # What a model may know of two items, beside the cosine of each vector; and of the candidate alone.
-PAIR_FEATURES = ("categories", "tags", "title", "author", "duration_ratio", "age_gap")
+PAIR_FEATURES = ("categories", "tags", "title", "keywords", "author", "duration_ratio", "age_gap")
 ITEM_FEATURES = ("duration", "age", "fans", "impressions", "fan_rate")
 
 

@@ -37,20 +37,35 @@ def text_vectors(fields: Sequence[Terms], items: int, model: Mapping[str, Record
     return {WORDS: (used @ _projection(slots)).toarray(), TOPICS: weighed[:, model["common"]] @ model["directions"]}
 
 
+def keywords(fields: Sequence[Terms], model: Mapping[str, Records]) -> Terms:
+    """Each item's terms that some other item has too, the rarest first. Comparing these is free of hashing's noise."""
+    owners, keys = map(np.concatenate, zip(*fields, strict=True))
+    counts = _counts(model)[_slots(keys)].astype(np.int64)
+    order = np.argsort(owners << 32 | counts, kind="stable")
+    order = order[counts[order] > 1]
+    return Terms(owners[order], keys[order])
+
+
+def _slots(keys: Records) -> Records:
+    return keys >> 16 & 2**_SLOT_BITS - 1
+
+
+def _counts(model: Mapping[str, Records]) -> Floats:
+    """Per slot, the items that have a term in it."""
+    counts = np.zeros(2**_SLOT_BITS, np.float32)
+    counts[model["slots"]] = model["counts"]
+    return counts
+
+
 def _present(fields: Sequence[Terms], items: int) -> list[sparse.csr_array]:
     """A repeated term counts once."""
     shape = items, 2**_SLOT_BITS
-    return [
-        sparse.csr_array((np.ones(len(keys), np.bool_), (owners, keys >> 16 & shape[1] - 1)), shape)
-        for owners, keys in fields
-    ]
+    return [sparse.csr_array((np.ones(len(keys), np.bool_), (owners, _slots(keys))), shape) for owners, keys in fields]
 
 
 def _weighed(present: Sequence[sparse.csr_array], model: Mapping[str, Records]) -> sparse.csr_array:
     """Each field has length 1, so that a long text does not drown the title."""
-    counts = np.zeros(2**_SLOT_BITS, np.float32)
-    counts[model["slots"]] = model["counts"]
-    fields = []
+    counts, fields = _counts(model), []
     for each in present:
         rarity = np.log1p(np.float32(model["items"]) / (counts[each.indices] + 1))
         rows = np.repeat(np.arange(each.shape[0]), np.diff(each.indptr))
