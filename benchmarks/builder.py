@@ -19,7 +19,6 @@ from freshfeed.builder.facts import CONTENT, Described, places_within
 from freshfeed.builder.features import Pairs
 from freshfeed.builder.library import Library
 from freshfeed.builder.refresh import Refresher
-from freshfeed.builder.relevance import worth_labelling
 from freshfeed.builder.teaching import teach
 from freshfeed.config import Settings, load_settings
 from freshfeed.incremental.counters import COUNTER
@@ -99,8 +98,8 @@ def quality(builder: Builder, world: Catalogue, settings: Settings) -> None:
             f"{relevant:.1%} relevant, {len(items) / len(held_out):.1f} items, {clicked:.3f} clicks on the first {TOP}",
         )
 
-    candidates = builder.candidates("content", taught[:2000], None, NOW)
-    drawn, candidates = candidates.pairs.take(worth_labelling(builder, "content", candidates, random)), candidates.pairs
+    candidates = builder.candidates("content", taught[:2000], None, NOW).pairs
+    drawn = candidates.take(random.permutation(len(candidates))[:LABELS])
     row(
         "Candidates that are relevant",
         f"{(world.topics[candidates.anchors] == world.topics[candidates.others]).mean():.1%}",
@@ -142,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=100_000)
     parser.add_argument("--clarity", type=float, default=0.5, help="the share of words that tell a topic")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     items = (given := parser.parse_args()).items
     world = planted_catalogue(
         items=items * 19 // 20, topics=items // 40, reuploads=items // 20, clarity=given.clarity, seed=given.seed

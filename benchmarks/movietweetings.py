@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -14,6 +15,7 @@ import pandas as pd
 from api_homes import FRESHFEED
 from deltalake import DeltaTable
 from implicit import als, bpr, nearest_neighbours
+from implicit.utils import ParameterWarning
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
@@ -93,6 +95,7 @@ def main() -> None:
     )
     ratings = ratings.astype({"user_id": "category", "item_id": "category", "rating": int, "time": int})
     ratings["time"] = pd.to_datetime(ratings.time, unit="s")
+    warnings.simplefilter("ignore", ParameterWarning)  # of conversions within implicit
     with threadpool_limits(1, "blas"):
         tried = {each: peer(ratings, *each, VALIDATION, TEST)[0] for each in product(MODELS, (1000, 30, 7))}
         whole, recent = (

@@ -14,7 +14,6 @@ from freshfeed.builder.facts import places_within
 from freshfeed.builder.features import Pairs
 from freshfeed.builder.files import builder_file, read_builder
 from freshfeed.builder.refresh import Refresher
-from freshfeed.builder.relevance import worth_labelling
 from freshfeed.builder.teaching import teach
 from freshfeed.config import Settings, load_settings
 from freshfeed.config.lists import Building
@@ -40,7 +39,7 @@ def pairs_of(builder, anchors):
 
 def taught(builder, labels=0, clicks=None):
     sample, random = builder.candidates("content", TAUGHT[:500], no_lists, NOW), np.random.default_rng(0)
-    pairs = sample.pairs.take(worth_labelling(builder, "content", sample, random)[:labels])
+    pairs = sample.pairs.take(random.permutation(len(sample.pairs))[:labels])
     answers = WORLD.topics[pairs.anchors] == WORLD.topics[pairs.others]
     return teach(builder, "content", sample, (pairs, answers), clicks or no_clicks(builder.library), Building())
 
@@ -59,14 +58,14 @@ def shown(builder, chances):
     return Clicks(Pairs(builder.library, anchors, items, NOW).take(order), labels[order], biases[order])
 
 
-@pytest.mark.parametrize("share", [0.7, 0.85, 0.95])
-def test_the_share_of_relevant_items_holds_on_anchors_with_no_label(share):
+@pytest.mark.parametrize(("share", "labels"), [(0.7, 1000), (0.85, 1000), (0.95, 4000)])
+def test_the_share_of_relevant_items_holds_on_anchors_with_no_label(share, labels):
     builder = builder_of(WORLD.records, content={"k": 60, "relevant_share": share})
     assert relevant_share(builder)[0] < 0.6
-    assert "1,000 labelled pairs" in taught(builder, 1000)
+    assert f"{labels:,} labelled pairs" in taught(builder, labels)
     found, length = relevant_share(builder)
     assert share <= found < share + 0.1
-    assert length > 10
+    assert length > 5
 
 
 def test_without_labels_it_names_its_weak_signal():

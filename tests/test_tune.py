@@ -87,6 +87,7 @@ def test_a_trial_scores_what_evaluate_does(site):
     tables = split_lake(site.spark, site.settings, datetime.fromtimestamp(START + 1.8 * DAY, UTC))
     trials = ListTrials(Prepared.of(settings=site.settings, **tables), 10)
     changes = {"lists.rp3beta.beta": 0.6, "lists.als.power": 2.0, "lists.als_taste.weight": 2.0, "recommend.popular": 5}
+    changes |= {"popular.half_life_days": 0.25}
     site.configure(**overlaid(CONFIG | {"lists": lists, "feed": {}}, nested(changes)))
     expected = evaluate(settings=site.settings, k=10, **tables)["feed"]["ndcg"]
     assert trials.ndcg(trials.start | changes).mean() == pytest.approx(expected, abs=1e-4)

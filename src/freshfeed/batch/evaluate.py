@@ -15,7 +15,7 @@ from freshfeed.batch.candidates import ranked
 from freshfeed.batch.exclusions import read_log
 from freshfeed.batch.list_job import lessons_in
 from freshfeed.batch.night import owners_of
-from freshfeed.config import Settings
+from freshfeed.config import Popular, Settings
 from freshfeed.config.inputs import Input
 from freshfeed.errors import FreshfeedError
 from freshfeed.evaluation import METRICS, user_metrics
@@ -58,8 +58,8 @@ def evaluate(
     lists = every_list(data.material, data.settings, used).rows.localCheckpoint()
     people = data.people(lists).localCheckpoint()
     recommenders = {
-        "feed": top_n(people, lists, data.popular, settings, k),
-        "popular": _most_popular(data.stats, people, k),
+        "feed": top_n(people, lists, data.popular(settings.popular), settings, k),
+        "popular": _most_popular(item_stats(data.material.feedback, settings.popular, data.material.day), people, k),
     }
     if other is not None:
         recommenders["other"] = ranked(merge_aliases(other, data.owners))
@@ -73,8 +73,6 @@ class Prepared:
     settings: Settings
     material: Material
     truth: "Truth"
-    stats: DataFrame
-    popular: DataFrame
     profiles: DataFrame
     members: DataFrame
     owners: DataFrame
@@ -111,10 +109,12 @@ class Prepared:
         )
         sums = interest_sums(train, items, settings.feedback, settings.profiles, day)
         profiles = PROFILES.conform(strongest_interests(sums, users, owners, settings.profiles))
-        members, stats = groups(users, settings.popular), item_stats(feedback, settings.popular, day).localCheckpoint()
-        popular = popular_lists(stats, feedback, items, members, settings.popular, day)
         material = Material(day, feedback, train, items, served, labels).as_it_was()
-        return cls(settings, material, truth, stats, popular, profiles, members, owners)
+        return cls(settings, material, truth, profiles, groups(users, settings.popular), owners)
+
+    def popular(self, config: Popular) -> DataFrame:
+        day, feedback, _, items, *_ = self.material
+        return popular_lists(item_stats(feedback, config, day), feedback, items, self.members, config, day)
 
     def people(self, lists: DataFrame) -> DataFrame:
         """The audience, of those who are scored."""

@@ -8,7 +8,6 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from freshfeed.batch.list_job import last_builder
-from freshfeed.builder.relevance import worth_labelling
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.frames import end_of
@@ -21,7 +20,7 @@ _EXCERPT, _ANCHORS = 300, 2000
 
 
 def pairs_to_label(spark: SparkSession, settings: Settings, n: int, list_name: str | None) -> list[tuple[str, ...]]:
-    """Rows of `COLUMNS`, drawn from the candidates before the filter, so that a threshold can lie anywhere."""
+    """Rows of `COLUMNS`, drawn evenly from the candidates. Favouring the first would make every threshold too low."""
     lake, random = Lake(spark, settings), np.random.default_rng(0)
     if not (builder := last_builder(lake)):
         raise FreshfeedError("No list is built yet. Import items with titles or tags, and run `freshfeed nightly`.")
@@ -30,13 +29,12 @@ def pairs_to_label(spark: SparkSession, settings: Settings, n: int, list_name: s
         raise FreshfeedError(f"No built list is named {list_name!r}. There are: {', '.join(library.lists)}.")
     anchors = np.sort(random.permutation(len(library))[:_ANCHORS])
     lookup = lookup_for(builder, lake.read(LISTS), anchors)
-    wanted, keys = n + lake.read(LABELS).count(), []
-    for name in [list_name] if list_name else library.lists:
-        found = builder.candidates(name, anchors, lookup, now)
-        pairs = found.pairs.take(worth_labelling(builder, name, found, random)[: 2 * wanted])
-        keys.append(np.minimum(pairs.anchors, pairs.others) * len(library) + np.maximum(pairs.anchors, pairs.others))
-    in_turns = np.concatenate(keys)[np.argsort(np.concatenate([np.arange(len(each)) for each in keys]), kind="stable")]
-    drawn = in_turns[np.sort(np.unique(in_turns, return_index=True)[1])][:wanted]
+    names = [list_name] if list_name else library.lists
+    found = [builder.candidates(name, anchors, lookup, now).pairs for name in names]
+    keys = [
+        np.minimum(each.anchors, each.others) * len(library) + np.maximum(each.anchors, each.others) for each in found
+    ]
+    drawn = random.permutation(np.unique(np.concatenate(keys)))[: n + lake.read(LABELS).count()]
     if not len(drawn):
         raise FreshfeedError("The built lists have no candidates.")
     ids, (mine, theirs) = pa.array(library.ids), np.divmod(drawn, len(library))

@@ -12,7 +12,7 @@ from freshfeed.backtest.run import backtest
 from freshfeed.backtest.weights import Requests
 from freshfeed.batch.evaluate import Prepared, split_lake
 from freshfeed.batch.tuning import ListTrials, Search, Values, search
-from freshfeed.config import ItemList, Recommend, Settings
+from freshfeed.config import ItemList, Popular, Recommend, Settings
 from freshfeed.config.feed import overlaid
 from freshfeed.errors import FreshfeedError, Say
 
@@ -80,10 +80,11 @@ def nested(values: Values) -> dict[str, Any]:
 
 def _with_formula(settings: Settings, config: Mapping[str, Any]) -> Settings:
     """With `config` laid over; and with no scene or arm, since each would rank by weights of its own."""
-    values = overlaid(settings.model_dump(include={"lists", "recommend"}), dict(config))
+    values = overlaid(settings.model_dump(include={"lists", "recommend", "popular"}), dict(config))
     sections = {
         "lists": {name: ItemList(**each) for name, each in values["lists"].items()},
         "recommend": Recommend(**values["recommend"]),
+        "popular": Popular(**values["popular"]),
         "feed": settings.feed.model_copy(update={"ranker": "formula"}),
     }
     return settings.model_copy(update=sections | {"scenes": {}, "experiments": {}})

@@ -1,12 +1,13 @@
 """Searching the settings of the lists with Optuna. Spark prepares the arrays once, and each trial runs the kernels."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
+import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import functions as F
 
@@ -16,6 +17,7 @@ from freshfeed.config import ItemList, Recommend
 from freshfeed.errors import FreshfeedError
 from freshfeed.evaluation import user_metrics
 from freshfeed.frames import flat
+from freshfeed.lake import POPULAR
 from freshfeed.lists.every import every_list
 from freshfeed.lists.item_to_item import one_block
 from freshfeed.lists.recommendations import Blending, routed
@@ -99,24 +101,23 @@ class ListTrials:
         rows = made.rows.localCheckpoint()
         people = data.people(rows).sort(F.xxhash64("user_id")).limit(MAX_USERS).localCheckpoint()
         others = rows.where(F.col("list").isin(list(lists.keys() - self._counted)))
-        table = routed(people, others, data.popular, settings, 1).toArrow().sort_by("key")
-        self._blending = blending = Blending(table, settings.lists, ids)
-        truth = data.truth.relevant.join(people, "user_id", "left_semi").toArrow()
-        truth = truth.take(pc.index_in(blending.users["key"], truth["user_id"].combine_chunks()))
-        self._relevant, items = flat(truth["relevant"])
-        places = pc.index_in(items, blending.ids).fill_null(len(blending.ids)).to_numpy()
-        self._truth = np.repeat(np.arange(len(truth)), self._relevant) * (len(blending.ids) + 2) + places
+        self._data, self._ids = data, ids
+        self._table = routed(people, others, POPULAR.empty(people.sparkSession), settings, 1).toArrow().sort_by("key")
+        self._truth = data.truth.relevant.join(people, "user_id", "left_semi").toArrow().sort_by("user_id")
+        self._relevant = flat(self._truth["relevant"])[0]
+        self._with_popular = cache(self._blending)
         self._neighbours = lru_cache(len(self._counted) + 1)(self._counted_list)
 
     @property
     def start(self) -> Values:
-        settings = self._settings.model_dump(include={"lists", "recommend"})
+        settings = self._settings.model_dump(include={"lists", "recommend", "popular"})
         return {key: reduce(getitem, key.split("."), settings) for key in self.ranges}
 
     @property
     def ranges(self) -> dict[str, Range]:
         """The first list keeps its weight, since only the ratios count."""
-        ranges: dict[str, Range] = {"recommend.popular": (-2.0, 12.0), "recommend.anchors": [20, 50, 200, 500]}
+        ranges: dict[str, Range] = {"recommend.popular": (-4.0, 30.0), "recommend.anchors": [20, 50, 200, 500]}
+        ranges["popular.half_life_days"] = [0.25, 1.0, 3.0, 10.0, 60.0]
         for at, (name, each) in enumerate(self._settings.lists.items()):
             own: dict[str, Range] = {"weight": (-0.3, 1.0)} if at else {}
             if each.is_counted:
@@ -128,12 +129,12 @@ class ListTrials:
 
     def hits(self, values: Values, with_popular: bool = True) -> Records:
         """[user, rank]: the relevant item that stands there, as one number for the pair; or -1."""
-        blending, settings = self._blending, self._settings
+        (blending, truth), settings = self._with_popular(values["popular.half_life_days"]), self._settings
         lists = {
             name: each.model_copy(update=_under(values, f"lists.{name}.")) for name, each in settings.lists.items()
         }
         rows, row_of = blending.sources.lists, blending.sources.row_of.copy()
-        parts = [rows._replace(values=self._sharpened(rows, lists))]
+        parts = [rows._replace(values=_sharpened(blending, lists))]
         for name in [name for name in self._counted if lists[name].weight]:
             first, own = sum(len(each.lengths) for each in parts), lists[name].model_copy(update={"weight": 1})
             parts.append(found := self._neighbours(own.model_dump_json()))
@@ -146,7 +147,7 @@ class ListTrials:
         if not with_popular:
             items[np.isin(reasons, np.flatnonzero(pc.starts_with(blending.lists["list"], OVERALL)))] = -1
         pairs = np.arange(users)[:, None] * (len(blending.ids) + 2) + items
-        return np.where(np.isin(pairs, self._truth) & (items >= 0), pairs, -1)
+        return np.where(np.isin(pairs, truth) & (items >= 0), pairs, -1)
 
     def ndcg(self, values: Values) -> Records:
         return user_metrics(self.hits(values) >= 0, self._relevant)["ndcg"]
@@ -162,17 +163,27 @@ class ListTrials:
             for name, hits in found.items()
         }
 
+    def _blending(self, half_life_days: float) -> tuple[Blending, Records]:
+        """With the popular lists of this half-life; and the relevant pairs, as `hits` numbers them."""
+        config = self._settings.popular.model_copy(update={"half_life_days": half_life_days})
+        tables = self._table, self._data.popular(config).toArrow()
+        blending = Blending(pa.concat_tables(tables, promote_options="permissive"), self._settings.lists, self._ids)
+        places = pc.index_in(flat(self._truth["relevant"])[1], blending.ids).fill_null(len(blending.ids)).to_numpy()
+        return blending, np.repeat(np.arange(len(self._truth)), self._relevant) * (len(blending.ids) + 2) + places
+
     def _counted_list(self, config: str) -> Rows:
         max_users = self._settings.blocks.max_users
         return neighbours(self._block, ItemList.model_validate_json(config), self._catalogue, max_users)
 
-    def _sharpened(self, rows: Rows, lists: Mapping[str, ItemList]) -> Records:
-        scores = rows.values.copy()
-        for name, config in [(name, each) for name, each in lists.items() if each.is_built and each.weight]:
-            is_own = pc.equal(self._blending.lists["list"], name).to_numpy()
-            entries, owners = rows.per_entry(is_own), np.repeat(np.arange(is_own.sum()), rows.lengths[is_own])
-            scores[entries] = sharpened(scores[entries], owners, config)
-        return scores
+
+def _sharpened(blending: Blending, lists: Mapping[str, ItemList]) -> Records:
+    rows = blending.sources.lists
+    scores = rows.values.copy()
+    for name, config in [(name, each) for name, each in lists.items() if each.is_built and each.weight]:
+        is_own = pc.equal(blending.lists["list"], name).to_numpy()
+        entries, owners = rows.per_entry(is_own), np.repeat(np.arange(is_own.sum()), rows.lengths[is_own])
+        scores[entries] = sharpened(scores[entries], owners, config)
+    return scores
 
 
 def _under(values: Values, prefix: str) -> Values:

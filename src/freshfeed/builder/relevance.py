@@ -6,7 +6,6 @@ import numpy as np
 from sklearn.isotonic import IsotonicRegression
 
 from freshfeed.builder.build import Builder, Candidates
-from freshfeed.builder.facts import places_within
 from freshfeed.builder.features import SETS, Pairs
 from freshfeed.builder.judge import Judge, fit_judge
 from freshfeed.config.lists import ITEM_FEATURES
@@ -16,7 +15,6 @@ from freshfeed.similarity.rows import Floats
 
 _FOLDS, _TREES, _THRESHOLDS = 5, 50, 50
 _PARAMETERS = {"max_depth": 3, "min_child_weight": 2, "reg_lambda": 5}
-_HEAD = 10  # a candidate of this rank is labelled half as often as the first
 _SURE = 2.33  # standard errors above the target, since the labels are a sample, and many thresholds are tried
 _LEAST_LEFT = 0.5  # of a list's output, by a threshold that rests on the weak signal
 
@@ -37,13 +35,6 @@ def fit_relevance(builder: Builder, name: str, pairs: Pairs, labels: Records) ->
     if own > usual:
         builder.models[name] = builder.models[name]._replace(relevance=fitted(folds >= 0))
     return learnt if own > usual else plain, {"labels": len(labels), "relevance_auc": own, "cosine_auc": usual}
-
-
-def worth_labelling(builder: Builder, name: str, found: Candidates, random: np.random.Generator) -> Records:
-    """An order in which to label candidates. It favours each anchor's most relevant, among which a threshold lies."""
-    ranked = np.lexsort((-np.nan_to_num(builder.relevance(name, found.pairs)), found.owners))
-    waits = random.exponential(size=len(ranked)) * (places_within(found.owners[ranked]) + _HEAD)
-    return ranked[np.argsort(waits)]
 
 
 def weakly_labelled(pairs: Pairs) -> tuple[Pairs, Records]:

@@ -1,0 +1,28 @@
+# What `freshfeed tune --cut 2013-07-01 --until 2013-08-01 --no-feed --trials 200` found for MovieTweetings.
+vectors:
+  als:
+    method: als
+    size: 32
+lists:
+  rp3beta:
+    method: rp3beta
+    normalize: false
+    alpha: 1.161
+    beta: 0.45
+    k: 50
+  content:
+    method: built
+    k: 30
+    weight: 0.0
+    power: 7.08
+  usercf:
+    method: usercf
+    alpha: 0.5
+    beta: 0.5
+    weight: 0.0
+  als_taste:
+    method: taste
+    vector: als
+    weight: 0.089
+recommend:
+  popular: 25.456
