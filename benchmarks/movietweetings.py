@@ -69,7 +69,14 @@ def peer(ratings: pd.DataFrame, model: str, days: int, cut: str, end: str) -> tu
 
 def cold_films(ratings: pd.DataFrame, films: pd.DataFrame, home: Path) -> None:
     """Genres go into the vectors, so the second figure, which they do not, says more."""
-    lists = DeltaTable(home / "lake" / "lists").to_pandas().query("list == 'content'").set_index("item_id")["items"]
+    lists = (
+        DeltaTable(home / "lake" / "lists")
+        .to_pyarrow_dataset()
+        .to_table()
+        .to_pandas()
+        .query("list == 'content'")
+        .set_index("item_id")["items"]
+    )
     cold, liked = films.index.difference(ratings.item_id[ratings.time < TEST]), ratings[ratings.rating >= 7]
     fans = liked.groupby("item_id", observed=True).user_id.agg(set).to_dict()
     genres = films.genres.fillna("").str.split("|").map(set).to_dict()

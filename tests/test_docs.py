@@ -42,7 +42,8 @@ def test_the_input_example_reads_its_tables(home, spark):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)
 def test_a_shipped_config_loads(path):
-    assert load_settings(path).lists != load_settings().lists
+    assert (settings := load_settings(path)).lists != load_settings().lists
+    Plans(settings)
 
 
 def test_the_config_reference_is_current():
