@@ -15,7 +15,7 @@ from freshfeed.batch.nightly import run_nightly
 from freshfeed.batch.publish import publish
 from freshfeed.batch.restore import needs_restore, restore
 from freshfeed.batch.versions import HeldError, record
-from freshfeed.lake import POOL, PROFILE_SUMS, PUBLISHED, Lake
+from freshfeed.lake import LISTS, POOL, PROFILE_SUMS, PUBLISHED, Lake
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.services.redis_server import open_store
 from freshfeed.store import Manifest
@@ -126,7 +126,8 @@ def test_a_bad_day(site, monkeypatch):
     with pytest.raises(HeldError):
         publish(under_way)
     # So is one on a machine that shares no lock, at its last step.
-    with pytest.raises(HeldError), Filler(under_way, store, Manifest("v", "2024-03-02", [], 1)).going_live(stamp):
+    filler = Filler(under_way, store, Manifest("v", "2024-03-02", [], 1), home.lake.read(LISTS))
+    with pytest.raises(HeldError), filler.going_live(stamp):
         pass
     assert not store.holds("v")
     monkeypatch.setattr(compaction, "CROWDED", 2)

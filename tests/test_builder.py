@@ -182,6 +182,24 @@ def test_the_kernels_equal_naive_cosines(items):
         assert np.allclose(pairs[name], (unit @ unit.T).ravel(), atol=0.01, equal_nan=True)
 
 
+ODD_TEXT = st.none() | st.text(max_size=12) | st.sampled_from(["!!!", " ", "a", "\0", "İ ß ǅ", "1 " * 2000])
+
+
+@settings(max_examples=40)
+@given(st.lists(st.fixed_dictionaries({"title": ODD_TEXT, "text": ODD_TEXT}), min_size=2, max_size=6))
+def test_any_text_is_taken_at_night_and_near_line(items):
+    *records, last = [each | {"item_id": str(at)} for at, each in enumerate(items)]
+    builder = builder_of(records)
+    nothing = no_clicks(builder.library)
+    sample = builder.candidates("content", np.arange(len(records)), no_lists, NOW)
+    teach(builder, "content", sample, nothing[:2], nothing, Building())
+    refresher = Refresher(read_builder(builder_file(builder)), Settings())
+    refresher.add([last | {"updated_at": NOW}], NOW)
+    lists = rebuilt(refresher, NOW)
+    assert (last["item_id"] in lists) == bool(last["title"] or last["text"])
+    assert not any(anchor in own for anchor, own in lists.items())
+
+
 def rebuilt(refresher, now, seconds=100):
     names = {id_hash(each): each for each in refresher.builder.library.ids}
     return {

@@ -147,7 +147,7 @@ def test_the_api_hides_copies_and_the_stream_takes_in_new_items(site):
             api.act("live", "impression", COPY)
             assert not everything("live") & {ORIGINAL, COPY}
             api.act("cold", "click", COLD)
-            assert "content" in {item["source"] for item in api.feed("cold", n=40)["items"]}
+            assert "by_content" in {item["source"] for item in api.feed("cold", n=40)["items"]}
 
             api.act("early", "click", other["item_id"])
             api.post("items", [new, other | {"item_id": "again", "author_id": "thief"}])
@@ -183,4 +183,4 @@ def test_the_backtest_lists_an_item_from_its_publication_and_hides_its_copies(si
     assert "late" not in pages["early", "v9"]
     assert "late" in pages["after", "late"]
     assert "twin" not in pages["twice", "twin"]
-    assert report["feed"]["sources"]["fresh"]["hits"] >= 1
+    assert report["feed"]["sources"]["new_by_content"]["hits"] >= 1

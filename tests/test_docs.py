@@ -42,8 +42,9 @@ def test_the_input_example_reads_its_tables(home, spark):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)
 def test_a_shipped_config_loads(path):
-    assert (settings := load_settings(path)).lists != load_settings().lists
-    Plans(settings)
+    settings = load_settings(path)
+    assert settings.lists != load_settings().lists
+    assert Plans(settings).source_names
 
 
 def test_the_config_reference_is_current():
@@ -67,6 +68,12 @@ def test_the_learning_examples_pass_the_checks_at_start(example, tmp_path):
     plans = Plans(settings := load_settings(tmp_path / "config.yaml"))
     assert set(settings.features) <= set(plans.features.names)
     assert plans.rankers == ({"champion", "formula", 12} if settings.experiments else {"champion"})
+
+
+@pytest.mark.parametrize("example", [*blocks("lists.md", "yaml"), *blocks("vectors.md", "yaml")], ids=range(2))
+def test_the_list_examples_pass_the_checks_at_start(example, tmp_path):
+    (tmp_path / "config.yaml").write_text(example)
+    assert Plans(load_settings(tmp_path / "config.yaml")).names("lists") - Plans(Settings()).names("lists")
 
 
 def test_the_table_of_features_is_current():

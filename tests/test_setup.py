@@ -30,7 +30,7 @@ def test_the_environment_overrides_the_file_key_by_key(tmp_path, monkeypatch):
     settings = load_settings()
     assert (settings.blocks.seed, settings.blocks.max_history, settings.feedback.half_life_days) == (2, 9, None)
     assert (settings.feedback.weights["cart"], settings.feedback.weights["click"]) == (4, 1)
-    assert (list(settings.lists), settings.lists["itemcf"].k) == (["rp3beta", "itemcf"], 7)
+    assert (list(settings.lists), settings.lists["itemcf"].k) == (["rp3beta", "itemcf", "content", "fresh"], 7)
 
 
 @pytest.mark.parametrize(

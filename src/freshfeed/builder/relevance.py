@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn.isotonic import IsotonicRegression
 
 from freshfeed.builder.build import Builder, Candidates
 from freshfeed.builder.features import SETS, Pairs
@@ -46,6 +45,8 @@ def weakly_labelled(pairs: Pairs) -> tuple[Pairs, Records]:
 
 def calibrate(builder: Builder, name: str, sample: Candidates, scores: Floats, labels: Records, is_weak: bool) -> float:
     """Sets the lowest threshold at which the sample's lists reach the share, and returns the share that is expected."""
+    from sklearn.isotonic import IsotonicRegression  # slow to import, and many logs have no content
+
     target, relevance = builder.library.lists[name].relevant_share or 0, builder.relevance(name, sample.pairs)
     is_known = np.isfinite(relevance)
     sample, relevance = sample.take(is_known), relevance[is_known]

@@ -28,11 +28,12 @@ _LONGEST_IN_MEMORY = 200_000
 
 
 def item_lists(feedback: DataFrame, lists: Mapping[str, ItemList], config: Blocks) -> DataFrame:
-    """Per `list` and `item_id`: its neighbours as `items` and `scores`, best first.
+    """Per counted `list` and `item_id`: its neighbours as `items` and `scores`, best first.
 
     `feedback` has one row per `user_id` and `item_id`, with a `strength`. Ties go to the item with more users, then
     to the lower id. Runs a small query to choose the number of blocks, and one more if a list is BM25.
     """
+    lists = {name: each for name, each in lists.items() if each.is_counted}
     tasks, catalogue = _routed(feedback, config, any(each.method == "bm25" for each in lists.values()))
     run = partial(_run_block, lists=dict(lists), catalogue=catalogue, max_users=config.max_users)
     return _limit_inbound(tasks.mapInArrow(run, LISTS.schema), lists)

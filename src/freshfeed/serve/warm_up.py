@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from freshfeed.config import Settings
 from freshfeed.config.conditions import Condition
@@ -76,11 +77,13 @@ def _toy_world(settings: Settings) -> World:
     pool, more = Pool(vector_names=["v"]), {"attributes": {"a": "b"}, "vectors": {"v": [1.0]}}
     pool.merge({"item_id": str(at), "tags": ["tag"], "updated_at": _NOW} | more for at in range(40))
     items = Items(pool.write(settings.index, _NOW).arrays, list(settings.index.orders), is_whole=True)
-    lists = read_only(write_hot_lists((), 0, 0) | {"blocks": BlockWriter(0).table})
+    rows = [{"list": "list", "anchor": id_hash(anchor), "items": [id_hash("30")], "scores": [1.0]} for anchor in "01"]
+    lists = read_only(write_hot_lists([pa.RecordBatch.from_pylist(rows)], 2, 2) | {"blocks": BlockWriter(0).table})
     blocks = lists.pop("blocks")
     rules = Rulebook([Rule(action="pin", item_id="20", position=1), Rule(action="boost", tag="tag", factor=2)])
     signals = SignalWriter(settings)
     counter = np.ones(1, COUNTER)
     counter["item"], counter["slice"] = id_hash("2"), OVERALL
     signals.put([Write(COUNTS, counter["item"], [counter.tobytes()])])
-    return World(settings, items, HotLists(**lists), {"list": 1}, blocks, rules, *viewed(signals.arrays, signals.whole))
+    live = viewed(signals.arrays, signals.whole)
+    return World(settings, items, HotLists(**lists), {"list": 1}, blocks, rules, *live, refreshed={"list": 1})

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow.compute as pc
-import redis
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from freshfeed import lake_format
 from freshfeed.config import Settings
-from freshfeed.errors import FreshfeedError, Say
+from freshfeed.errors import Say
 from freshfeed.eventlog import TIMEOUT_SECONDS, Topic
 from freshfeed.events import ITEMS, id_hash
 from freshfeed.incremental.refresh import MAX_CYCLE_SECONDS
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
     from freshfeed.builder.refresh import Refresher
 
 WRITER = "stream:built"
-CYCLE_SECONDS, LAKE_SECONDS, RETRY_SECONDS = 0.25, 2, 2
+CYCLE_SECONDS, LAKE_SECONDS, RETRY_SECONDS = 0.25, 2, 8
 _BATCH = 5000  # items
 _NIGHT_SECONDS = 6 * 3600  # from when a night read the catalogue to its publish, at most
 
@@ -55,11 +54,12 @@ class NearLine:
                     with self._writer.held(0) as is_writer:
                         if is_writer:
                             self._run(stamp, stopping)
-            except (FreshfeedError, redis.RedisError, OSError) as error:
+            except Exception as error:  # the night's lists keep serving, and the other queries must go on
                 if self._last_word != (words := f"The refresh of the built lists starts again. {error}"):
                     self._say(words)
                 self._last_word = words
-            stopping.wait(RETRY_SECONDS)
+                stopping.wait(RETRY_SECONDS)
+            stopping.wait(LAKE_SECONDS)
 
     def _published(self) -> dict[str, Any] | None:
         """Its stamp, if it has built lists and no rollback holds it."""
