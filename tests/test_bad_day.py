@@ -126,7 +126,7 @@ def test_a_bad_day(site, monkeypatch):
     with pytest.raises(HeldError):
         publish(under_way)
     # So is one on a machine that shares no lock, at its last step.
-    filler = Filler(under_way, store, Manifest("v", "2024-03-02", [], 1), home.lake.read(LISTS))
+    filler = Filler(under_way, store, Manifest("v", "2024-03-02", [], 1), under_way.lake.read(LISTS))
     with pytest.raises(HeldError), filler.going_live(stamp):
         pass
     assert not store.holds("v")

@@ -86,4 +86,6 @@ def _toy_world(settings: Settings) -> World:
     counter["item"], counter["slice"] = id_hash("2"), OVERALL
     signals.put([Write(COUNTS, counter["item"], [counter.tobytes()])])
     live = viewed(signals.arrays, signals.whole)
-    return World(settings, items, HotLists(**lists), {"list": 1}, blocks, rules, *live, refreshed={"list": 1})
+    return World(
+        settings, items, HotLists(**lists, whole=["list"]), {"list": 1}, blocks, rules, *live, refreshed={"list": 1}
+    )
