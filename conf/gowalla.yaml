@@ -1,4 +1,4 @@
-# What `freshfeed tune --train train.csv.gz -k 20 --trials 80` found for Gowalla, on a tenth of the training pairs.
+# The best of 80 trials of `freshfeed tune` for Gowalla, validated on a tenth of the training pairs.
 vectors:
   als:
     method: als

@@ -1,4 +1,4 @@
-# What `freshfeed tune --cut 2013-07-01 --until 2013-08-01 --no-feed --trials 200` found for MovieTweetings.
+# The best of 200 trials of `freshfeed tune` for MovieTweetings, validated on July 2013.
 vectors:
   als:
     method: als

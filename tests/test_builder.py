@@ -228,6 +228,13 @@ def test_a_new_item_gets_its_list_first_and_enters_its_neighbours_lists():
     assert [find(ring, each) for each in copies] == [*copies[1:], copies[0]]
 
 
+def test_old_items_that_the_night_had_no_room_for_leave_the_room_to_new_ones():
+    refresher = Refresher(builder_of(WORLD.records[:20]), Settings(building={"max_items": 20}))
+    refresher.add([each | {"published_at": NOW - 10**6, "updated_at": NOW} for each in WORLD.records[20:99]], NOW)
+    refresher.add([each | {"updated_at": NOW} for each in WORLD.records[100:200]], NOW)
+    assert refresher.builder.library.ids[20:] == [f"v{at}" for at in range(100, 120)]
+
+
 def test_new_counts_rebuild_an_anchor_once_per_rest():
     refresher, counter = Refresher(builder_of(WORLD.records[:50]), Settings()), np.zeros(1, COUNTER)
     counter["item"], counter["sums"][0, FANS, LONG_TERM] = id_hash("v3"), 9

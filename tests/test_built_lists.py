@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import time
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -13,8 +14,11 @@ from test_stream import MIDNIGHT, streaming
 
 from freshfeed.backtest.run import backtest
 from freshfeed.batch.list_job import last_builder
+from freshfeed.batch.restore import restore
+from freshfeed.feed import Published
 from freshfeed.lake import EVENTS, FEEDBACK, ITEMS, LABELS, LISTS, RECOMMENDATIONS, SERVED
 from freshfeed.lists.clicks import clicks_of
+from freshfeed.services.redis_server import open_store
 from freshfeed.synthetic import planted_catalogue, planted_log
 
 WORLD = planted_catalogue(items=1200, topics=40, reuploads=40)
@@ -117,7 +121,10 @@ def test_exported_pairs_stay_text_and_a_later_answer_replaces_an_earlier(site):
     assert "relevant" in site.run("import", "labels", site.write("bad.csv", "item_id,other_id\na,b\n"), code=1).err
 
 
-def test_the_commands_know_content_and_copies(site):
+def test_the_commands_know_content_and_copies_after_redis_is_refilled(site):
+    open_store(site.settings).client.flushall()
+    assert restore(site.spark, site.settings, say=len)
+    assert len(Published.live(open_store(site.settings))._originals) >= 75
     cold = site.json("similar", COLD)
     assert (cold["fallback"], {item["source"] for item in cold["items"]}) == (False, {"content"})
     assert ORIGINAL not in site.ids("similar", COPY, "-n", 100)
@@ -156,8 +163,12 @@ def test_the_api_hides_copies_and_the_stream_takes_in_new_items(site):
             eventually(lambda: "new" in ids(api.similar(COLD, list="fresh", n=1)))
             eventually(lambda: "again" not in everything("early"))
             assert site.ids("similar", "new", "--list", "content", "-n", 3) == content("new")[:3]
+        site.load("items", [new | {"item_id": "imported", "title": "From a file", "published_at": time.time()}])
         with Api(site) as api:
-            assert eventually(lambda: site_has(api, "new") and content("new"))[:3] == neighbours[:3]
+            assert eventually(lambda: site_has(api, "imported") and content("imported"))
+            assert eventually(lambda: site_has(api, "new") and content("new"))[:3] == site.ids(
+                "similar", "new", "-n", 3
+            )
             assert "again" not in everything("early")
 
 

@@ -91,6 +91,8 @@ def test_a_trial_scores_what_evaluate_does(site):
     site.configure(**overlaid(CONFIG | {"lists": lists, "feed": {}}, nested(changes)))
     expected = evaluate(settings=site.settings, k=10, **tables)["feed"]["ndcg"]
     assert trials.ndcg(trials.start | changes).mean() == pytest.approx(expected, abs=1e-4)
+    off = {"lists.als.weight": 0.0, "lists.rp3beta.beta": 0.6}
+    assert trials.scored(off | {"lists.als.power": 2.0}) == off
     assert trials.ndcg(trials.start).mean() != pytest.approx(expected, abs=1e-4)
 
 

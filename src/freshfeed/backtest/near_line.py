@@ -40,8 +40,9 @@ class NearLine:
         while self._coming and self._coming[0]["published_at"] <= now:
             items.append(self._coming.popleft())
         if items:
+            families = refresher.families
             refresher.add(items, now)
-            self.copies = ring_of(refresher.families)
+            self.copies = self.copies if refresher.families is families else ring_of(refresher.families)
         if refresher.follows_counts:
             refresher.count(counters, now)
         writes = refresher.cycle(self._lookup, now, seconds)

@@ -52,6 +52,7 @@ def tune(
         raise FreshfeedError(f"Only {users} users have a new positive to validate on. Give an earlier --cut.")
     say(f"Trying {trials} settings of the lists on {users:,} users")
     found = search(lists.start, lists.ranges, lists.ndcg, trials)
+    found = found._replace(values=lists.scored(found.values))
     report = {"lists": _told(found, lists.alone(lists.start | found.values))}
     # A config's `lists` replaces the default ones, so all are written.
     whole = {

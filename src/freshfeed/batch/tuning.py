@@ -127,6 +127,12 @@ class ListTrials:
             ranges |= {f"lists.{name}.{key}": allowed for key, allowed in own.items()}
         return ranges
 
+    def scored(self, values: Values) -> Values:
+        """Without the settings of the lists that weigh 0. Chance chose them, and a source may read them."""
+        weights = {f"lists.{name}.": each.weight for name, each in self._settings.lists.items()}
+        unused = tuple(prefix for prefix, weight in weights.items() if not values.get(f"{prefix}weight", weight))
+        return {key: value for key, value in values.items() if key.endswith(".weight") or not key.startswith(unused)}
+
     def hits(self, values: Values, with_popular: bool = True) -> Records:
         """[user, rank]: the relevant item that stands there, as one number for the pair; or -1."""
         (blending, truth), settings = self._with_popular(values["popular.half_life_days"]), self._settings

@@ -10,7 +10,8 @@ from scipy.sparse.csgraph import connected_components
 from freshfeed.builder.features import Pairs
 from freshfeed.builder.library import NEAR, Library
 from freshfeed.config.lists import WORDS
-from freshfeed.live.hashing import Keys
+from freshfeed.live.hashing import Keys, Records
+from freshfeed.store import SCORED_ITEM
 
 _NEIGHBOURS, _BATCH = 12, 20_000
 _ALIKE, _EQUAL = 0.8, 0.98  # cosines of `words`
@@ -44,6 +45,16 @@ def families(library: Library) -> list[Keys]:
     rows = rows[np.bincount(family[rows], minlength=len(family))[family[rows]] > 1]
     rows = rows[np.lexsort((family[rows] != rows, family[rows]))]
     return np.split(rows, np.flatnonzero(np.diff(family[rows])) + 1) if len(rows) else []
+
+
+def family_entries(library: Library) -> Records:
+    """As the entry `COPIES` has them: each original with a score of 1, then its copies with 0."""
+    found = families(library)
+    entries = np.zeros(sum(map(len, found)), SCORED_ITEM)
+    if found:
+        entries["item"] = library.facts["hash"][np.concatenate(found)]
+        entries["score"][np.cumsum([0, *map(len, found[:-1])])] = 1
+    return entries
 
 
 def _lasts_otherwise(pairs: Pairs) -> NDArray[np.bool_]:

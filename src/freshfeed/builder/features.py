@@ -23,8 +23,8 @@ class Pairs:
         return len(self.anchors)
 
     def take(self, places: Records) -> "Pairs":
-        some = Pairs(self.library, self.anchors[places], self.others[places], self._now)
-        some._now = self._now[places] if isinstance(self._now, np.ndarray) else self._now
+        now = self._now[places] if isinstance(self._now, np.ndarray) else self._now
+        some = Pairs(self.library, self.anchors[places], self.others[places], now)
         some.known = {name: values[places] for name, values in self.known.items()}
         return some
 

@@ -89,17 +89,16 @@ class Library:
 
     def add(self, items: Described) -> Keys:
         """Returns their rows. An item that it holds already leaves its old row behind, which is no candidate."""
-        new, first = Library.of(items, self.lists, self.encoder, self.encoder.encode(items)), len(self)
+        encoded, vectors, first = self.encoder.encode(items), {}, len(self)
+        for name in self.vector_names:
+            shape = items.count, self.arrays[f"codes.{name}"].shape[1]
+            # It has no learnt vector, and no sentence vector can join a night that had none.
+            vectors[name] = encoded[name] if np.shape(encoded.get(name, 0)) == shape else np.zeros(shape, np.float32)
+        new = Library.of(items, self.lists, self.encoder, vectors)
         old = self.rows_of(new.facts["hash"])
         self.facts["until"][old[old >= 0]] = -np.inf
         new.arrays["family"] += first
-        for name, array in self.arrays.items():
-            more = new.arrays.get(name)
-            if more is None or more.shape[1:] != array.shape[1:]:  # it has no vector of this name
-                more = np.zeros((len(new), *array.shape[1:]), array.dtype)
-            self.arrays[name] = np.concatenate([array, more])
-            if name.startswith("codes.") and not more.any():
-                new.arrays.pop(name.replace("codes.", "scales.", 1), None)
+        self.arrays = {name: np.concatenate([array, new.arrays[name]]) for name, array in self.arrays.items()}
         self.ids += new.ids
         del self._row_of
         rows = np.arange(first, len(self))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from freshfeed.builder.build import BATCH, Builder, Lookup
-from freshfeed.builder.copies import families, join_families
+from freshfeed.builder.copies import family_entries, join_families
 from freshfeed.builder.facts import CONTENT, Described
 from freshfeed.builder.library import NEAR
 from freshfeed.config import Settings
@@ -17,6 +17,7 @@ from freshfeed.incremental.counters import COUNTER, FANS, IMPRESSIONS, LONG_TERM
 from freshfeed.incremental.tables import COUNTS, Write, split
 from freshfeed.live.cells import Cells, cells_of, merged, record_of
 from freshfeed.live.hashing import Keys, Records
+from freshfeed.live.user import DAY
 from freshfeed.store import SCORED_ITEM
 
 CONTENT_FIELDS = ("title", "text", "tags", "vectors")
@@ -31,6 +32,9 @@ class Refresher:
         self.builder, self._settings, library = builder, settings, builder.library
         self._at_night, self._written = len(library), dict[str, Cells]()
         self._due, self._last = np.zeros(len(library), np.int8), np.full(len(library), -np.inf)
+        self.families = family_entries(library)  # replaced when it changes
+        # Then an item that it lacks may be an old one, and a sync of those must not take the room of the new.
+        self.is_cut = len(library) >= settings.building.max_items
         # Only these change with the counters.
         self.follows_counts = any(
             models.attractiveness or set(builder.sources(name)) & settings.stream.lists.keys()
@@ -41,16 +45,6 @@ class Refresher:
     def room(self) -> int:
         """For new items, until the next night."""
         return self._at_night + self._settings.building.max_items - len(self.builder.library)
-
-    @property
-    def families(self) -> Records:
-        """As the entry `COPIES` has them: each original with a score of 1, then its copies with 0."""
-        found = families(self.builder.library)
-        entries = np.zeros(sum(map(len, found)), SCORED_ITEM)
-        if found:
-            entries["item"] = self.builder.library.facts["hash"][np.concatenate(found)]
-            entries["score"][np.cumsum([0, *map(len, found[:-1])])] = 1
-        return entries
 
     def is_new(self, hashes: Keys) -> Records:
         """Whether the night knew no content of each."""
@@ -68,7 +62,8 @@ class Refresher:
                 before = self._written.get(write["item_id"], {"born": (-np.inf, now)})
                 cells = self._written[write["item_id"]] = merged(before, cells_of(write, {}, write["updated_at"]))
                 record = _content(cells)
-                if record != _content(before) and any(record[name] for name in CONTENT_FIELDS):
+                is_old = self.is_cut and record["born"] < now - DAY
+                if not is_old and record != _content(before) and any(record[name] for name in CONTENT_FIELDS):
                     changed[write["item_id"]] = record
         if changed:
             self._join(self.builder.library.add(Described(pa.Table.from_pylist(list(changed.values()), CONTENT))), now)
@@ -111,6 +106,8 @@ class Refresher:
         self._last = np.append(self._last, np.full(len(rows), -np.inf))
         if self.builder.copy_limits is not None:
             join_families(library, rows, self.builder.copy_limits)
+            if not np.array_equal(entries := family_entries(library), self.families):
+                self.families = entries
         for name in library.encoder.names:
             cosines, near = library.index(name, NEAR, now).search(library.vectors(name, rows), _TOUCHED)
             np.maximum.at(self._due, near[(near >= 0) & (cosines > 0)], _DUE)

@@ -54,7 +54,7 @@ def calibrate(builder: Builder, name: str, sample: Candidates, scores: Floats, l
         return np.nan
     chances = IsotonicRegression(out_of_bounds="clip").fit(scores, labels).predict(relevance)
     ranks, whole = builder.rank_scores(name, sample), 0
-    best = -np.inf, -np.inf, np.nan  # the share that is sure, its threshold, and the share that is expected
+    best, merit = (-np.inf, np.nan), (-np.inf, -np.inf)  # a threshold, with the share that is expected
     steps = np.arange(1, _THRESHOLDS) / _THRESHOLDS
     for threshold in [-np.inf, *np.union1d(np.quantile(relevance, steps), np.quantile(scores, steps)).tolist()]:
         passing = np.flatnonzero(relevance >= threshold)
@@ -64,8 +64,9 @@ def calibrate(builder: Builder, name: str, sample: Candidates, scores: Floats, l
             break
         share = float(chances[output].mean())
         sure = share - _SURE * np.sqrt(target * (1 - target) / max((scores >= threshold).sum(), 1))
-        best = (sure, threshold, share) if sure > best[0] else best
+        if (min(share, target), sure) > merit:  # short of certainty, a likely hit is better than a sure miss
+            best, merit = (threshold, share), (min(share, target), sure)
         if sure >= target:
             break
-    builder.models[name] = builder.models[name]._replace(threshold=best[1])
-    return best[2]
+    builder.models[name] = builder.models[name]._replace(threshold=best[0])
+    return best[1]

@@ -58,19 +58,15 @@ def every_list(material: Material, settings: Settings, names: Collection[str] | 
     lists = {name: each for name, each in settings.lists.items() if names is None or name in names}
     sources = {source for each in lists.values() for source in each.candidates or ()}
     counted = {name: each for name, each in settings.lists.items() if each.is_counted and name in {*lists, *sources}}
-    rows = item_lists(feedback, counted, settings.blocks) if counted else LISTS.empty(spark)
-    made = Made(rows.localCheckpoint() if sources & counted.keys() else rows)
-    read = made.rows.where(F.col("list").isin(sorted(sources & counted.keys())) & F.lit(bool(sources & counted.keys())))
+    rows, read = item_lists(feedback, counted, settings.blocks) if counted else LISTS.empty(spark), LISTS.empty(spark)
+    if read_names := sorted(sources & counted.keys()):
+        rows = rows.localCheckpoint()
+        read = rows.where(F.col("list").isin(read_names))
     personal = [user_cf(name, feedback, each, settings) for name, each in lists.items() if each.method == "usercf"]
-    made.rows = union_all([made.rows, *personal])
-    wanted = {
-        *(names or ()),
-        *sources,
-        *(one for each in lists.values() for one in (each.vector, *(each.features or ()))),
-    }
-    learns = {
-        name: each for name, each in settings.vectors.items() if each.is_learnt and (names is None or name in wanted)
-    }
+    made = Made(union_all([rows, *personal]))
+    wanted = {*(settings.vectors if names is None else names), *sources}
+    wanted.update(*([each.vector or "", *(each.features or ())] for each in lists.values()))
+    learns = {name: each for name, each in settings.vectors.items() if each.is_learnt and name in wanted}
     if learns or any(each.is_built for each in lists.values()):
         with_bare = bool(learns or sources & {*counted, *settings.stream.lists})
         if len(content := content_of(material.items, feedback, settings, material.day, with_bare)):

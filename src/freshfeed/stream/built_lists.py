@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial, reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from freshfeed.eventlog import TIMEOUT_SECONDS, Topic
 from freshfeed.events import ITEMS, id_hash
 from freshfeed.incremental.refresh import MAX_CYCLE_SECONDS
 from freshfeed.live.records import in_seconds
+from freshfeed.live.user import DAY
 from freshfeed.serve.changes import Change
 from freshfeed.serve.keepers import item_writes
 from freshfeed.serve.lake_reader import LakeReader
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
 WRITER = "stream:built"
 CYCLE_SECONDS, LAKE_SECONDS, RETRY_SECONDS = 0.25, 2, 8
 _BATCH = 5000  # items
-_NIGHT_SECONDS = 6 * 3600  # from when a night read the catalogue to its publish, at most
 
 
 class NearLine:
@@ -74,14 +75,14 @@ class NearLine:
         store, version, name = self._store, stamp["version"], self._name_of(lake_format.PUBLISHED)
         refresher = Refresher(read_builder(self._lake.file(stamp, lake_format.BUILDER)), self._settings)
         feeds: dict[str, FeedReader] = {}
-        pool, copies, looked, cycled, size = None, refresher.families.tobytes(), 0.0, time.time(), 0
+        pool, copies, looked, cycled = None, refresher.families, 0.0, time.time()
         with closing(self._consumer()) as consumer:
             while not stopping.is_set():
                 if (now := time.time()) > looked + LAKE_SECONDS:
                     if self._name_of(lake_format.PUBLISHED) != name or self._writer.is_anothers:
                         return
                     if pool != (pool := self._name_of(lake_format.POOL)):  # which an import of items writes
-                        self._add_stored(refresher, stamp["at"], now)
+                        self._add_stored(refresher, now)
                     looked = time.time()
                 messages = [each for each in consumer.consume(_BATCH, CYCLE_SECONDS) if not each.error()]
                 refresher.add(item_writes(Change(each.key() or b"", each.value() or b"") for each in messages), now)
@@ -94,10 +95,8 @@ class NearLine:
                 writes, cycled = refresher.cycle(lookup, now, min(now - cycled, MAX_CYCLE_SECONDS)), now
                 if not store.holds(version):
                     return
-                if size != (size := len(refresher.builder.library)) and copies != (
-                    copies := refresher.families.tobytes()
-                ):
-                    store.put(version, Shelf.LISTS, [(COPIES.encode(), copies)])
+                if copies is not refresher.families:
+                    store.put(version, Shelf.LISTS, [(COPIES.encode(), (copies := refresher.families).tobytes())])
                 put_refreshed(store, version, tables.epoch if tables else None, writes)
 
     def _name_of(self, table: str) -> str:
@@ -113,20 +112,21 @@ class NearLine:
         consumer.assign([TopicPartition(log.name(Topic.CHANGES), 0, offset)])
         return consumer
 
-    def _add_stored(self, refresher: "Refresher", published_at: float, now: float) -> None:
-        """The lake's items that the night did not have. If it had no room for all, only those written since."""
+    def _add_stored(self, refresher: "Refresher", now: float) -> None:
+        """The lake's items that the night did not have. If it had no room for all, only the last day's."""
+        from freshfeed.builder.refresh import CONTENT_FIELDS
+
         if not (items := self._lake.open(lake_format.ITEMS)):
             return
         stored, wanted = items.table.to_pyarrow_dataset(), []
-        is_cut = len(refresher.builder.library) >= self._settings.building.max_items
-        has_content = reduce(or_, [pc.field(name).is_valid() for name in ("title", "text", "tags", "vectors")])
-        for batch in stored.to_batches(columns=["item_id", "updated_at"], filter=has_content):
-            written = batch["updated_at"].cast("int64").fill_null(0).to_numpy() / 1e6
-            ids = batch["item_id"].filter(written > published_at - _NIGHT_SECONDS) if is_cut else batch["item_id"]
-            wanted += ids.filter(refresher.is_new(np.array(list(map(id_hash, ids.to_pylist())), np.int64))).to_pylist()
-        is_wanted = pc.field("item_id").isin(wanted[: refresher.room])
-        for batch in (
-            stored.to_batches(columns=list(ITEMS.forms), filter=is_wanted, batch_size=_BATCH) if wanted else ()
-        ):
-            records = map(in_seconds, batch.to_pylist())
-            refresher.add((each | {"updated_at": each["updated_at"] or 0} for each in records), now)
+        may_be_new = reduce(or_, [pc.field(name).is_valid() for name in CONTENT_FIELDS])
+        if refresher.is_cut:
+            may_be_new &= pc.field("published_at") >= datetime.fromtimestamp(now - DAY, UTC)
+        for batch in stored.to_batches(columns=["item_id"], filter=may_be_new):
+            hashes = np.array(list(map(id_hash, batch["item_id"].to_pylist())), np.int64)
+            wanted += batch["item_id"].filter(refresher.is_new(hashes)).to_pylist()
+        if wanted := wanted[: refresher.room]:
+            rows = stored.to_table(list(ITEMS.forms), pc.field("item_id").isin(wanted)).combine_chunks()
+            for batch in rows.to_batches(_BATCH):
+                records = map(in_seconds, batch.to_pylist())
+                refresher.add((each | {"updated_at": each["updated_at"] or 0} for each in records), now)
