@@ -1,5 +1,6 @@
 """Learning relevance from labelled pairs, and the threshold at which a set share of a list is relevant."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from freshfeed.live.hashing import Records
 from freshfeed.models.metrics import auc
 from freshfeed.similarity.rows import Floats
 
-_FOLDS, _TREES, _THRESHOLDS = 5, 50, 50
+_FOLDS, _TREES, _THRESHOLDS = 5, 50, 100
+_LEAST_ABOVE = 10  # labelled pairs above the strictest threshold
 _PARAMETERS = {"max_depth": 3, "min_child_weight": 2, "reg_lambda": 5}
 _SURE = 2.33  # standard errors above the target, since the labels are a sample, and many thresholds are tried
 _LEAST_LEFT = 0.5  # of a list's output, by a threshold that rests on the weak signal
@@ -43,30 +45,35 @@ def weakly_labelled(pairs: Pairs) -> tuple[Pairs, Records]:
     return pairs.take(known), np.nansum(overlaps[known], axis=1) > 0
 
 
-def calibrate(builder: Builder, name: str, sample: Candidates, scores: Floats, labels: Records, is_weak: bool) -> float:
-    """Sets the lowest threshold at which the sample's lists reach the share, and returns the share that is expected."""
+def calibrate(
+    builder: Builder, name: str, sample: Candidates, scores: Floats, labels: Records, is_weak: bool
+) -> tuple[float, bool]:
+    """Sets the lowest threshold at which the sample's lists surely reach the share, or else the best one.
+
+    Returns the share that is expected, and whether the labels are enough to be sure.
+    """
     from sklearn.isotonic import IsotonicRegression  # slow to import, and many logs have no content
 
     target, relevance = builder.library.lists[name].relevant_share or 0, builder.relevance(name, sample.pairs)
     is_known = np.isfinite(relevance)
     sample, relevance = sample.take(is_known), relevance[is_known]
     if not len(relevance):
-        return np.nan
+        return np.nan, False
     chances = IsotonicRegression(out_of_bounds="clip").fit(scores, labels).predict(relevance)
-    ranks, whole = builder.rank_scores(name, sample), 0
-    best, merit = (-np.inf, np.nan), (-np.inf, -np.inf)  # a threshold, with the share that is expected
-    steps = np.arange(1, _THRESHOLDS) / _THRESHOLDS
-    for threshold in [-np.inf, *np.union1d(np.quantile(relevance, steps), np.quantile(scores, steps)).tolist()]:
+    ranks, whole, best = builder.rank_scores(name, sample), 0, (-np.inf, -np.inf, -np.inf)
+    steps = 1 - np.geomspace(1, _LEAST_ABOVE / len(scores), _THRESHOLDS)
+    for threshold in [-np.inf, *np.unique(np.quantile(scores, steps.clip(0))).tolist()]:
         passing = np.flatnonzero(relevance >= threshold)
         output = passing[builder.best(name, sample.take(passing), ranks[passing])]
         whole = whole or len(output)
         if len(output) <= whole * _LEAST_LEFT * is_weak:
             break
         share = float(chances[output].mean())
-        sure = share - _SURE * np.sqrt(target * (1 - target) / max((scores >= threshold).sum(), 1))
-        if (min(share, target), sure) > merit:  # short of certainty, a likely hit is better than a sure miss
-            best, merit = (threshold, share), (min(share, target), sure)
-        if sure >= target:
+        lead = (share - target) / math.sqrt(target * (1 - target) / (scores >= threshold).sum())
+        # A lead of under one standard error says little, and then the highest share is the safer choice.
+        if (found := (lead if lead >= 1 else 0, share, threshold))[:2] > best[:2]:
+            best = found
+        if lead >= _SURE:
             break
-    builder.models[name] = builder.models[name]._replace(threshold=best[0])
-    return best[1]
+    builder.models[name] = builder.models[name]._replace(threshold=best[2])
+    return best[1], best[0] >= _SURE

@@ -35,9 +35,11 @@ def teach(
         else:
             said.append(f"attractiveness has too few served items to learn from ({clicks.labels.sum():,} positives)")
     if own.relevant_share and _has_both(labels, config.min_labels) and len(sample.owners):
-        share = calibrate(builder, name, sample, scores, labels, is_weak=not has_labels)
-        missed = f", below the {own.relevant_share:.0%} asked for" if share < own.relevant_share else ""
-        said.append(f"about {share:.0%} of its output is relevant{'' if has_labels else ' by that signal'}{missed}")
+        share, is_sure = calibrate(builder, name, sample, scores, labels, is_weak=not has_labels)
+        missed = f", below the {own.relevant_share:.0%} asked for"
+        missed = "" if is_sure else missed if share < own.relevant_share else ", but too few pairs say so to be sure"
+        if np.isfinite(share):
+            said.append(f"about {share:.0%} of its output is relevant{'' if has_labels else ' by that signal'}{missed}")
     return "; ".join(said) or "ranked by its sources"
 
 

@@ -22,7 +22,10 @@ def train(options: Mapping[str, Any], arrays: Mapping[str, Records]) -> dict[str
     items, cell = torch.nn.Embedding(len(counts), size + 1, sparse=True), torch.nn.GRU(size, size, batch_first=True)
     with torch.no_grad():
         items.weight.normal_(0, 0.1)[:, size] = 0
-    optimizers = torch.optim.SparseAdam(items.parameters(), _RATE), torch.optim.Adam(cell.parameters(), _RATE / 3)
+    optimizers: list[torch.optim.Optimizer] = [
+        torch.optim.SparseAdam(items.parameters(), _RATE),
+        torch.optim.Adam(cell.parameters(), _RATE / 3),
+    ]
     size_of_batch = min(len(sequences) // _LEAST_STEPS + 1, _BATCH)
     for _ in range(options["epochs"]):
         for batch in sequences[torch.randperm(len(sequences))].split(size_of_batch):

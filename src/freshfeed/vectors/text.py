@@ -47,7 +47,7 @@ def keywords(fields: Sequence[Terms], model: Mapping[str, Records]) -> Terms:
 
 
 def _slots(keys: Records) -> Records:
-    return keys >> 16 & 2**_SLOT_BITS - 1
+    return np.asarray(keys >> 16 & 2**_SLOT_BITS - 1)
 
 
 def _counts(model: Mapping[str, Records]) -> Floats:

@@ -39,7 +39,7 @@ class Tokens:
         self.keys = keys_of(self._words)[self._codes]
 
     def matching(self, pattern: str) -> NDArray[np.bool_]:
-        return np.asarray(pc.match_substring_regex(self._words, f"^(?:{pattern})$"), np.bool_).take(self._codes)
+        return np.asarray(pc.match_substring_regex(self._words, f"^(?:{pattern})$").take(self._codes), np.bool_)
 
     @property
     def terms(self) -> Terms:
