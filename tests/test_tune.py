@@ -98,13 +98,15 @@ def test_a_trial_scores_what_evaluate_does(site):
 
 def test_tune_mends_a_bad_config_and_keeps_the_rest(site):
     lists = {"rp3beta": {"method": "rp3beta", "k": 2, "beta": 2}, "spare": {"weight": 0}}
+    lists["empty"] = {"method": "built", "weight": 0}
     site.configure(lists=lists, seen={"days": 9}, feed={"sources": {"similar": {"weight": -1}}})
     out, options = site.folder / "tuned.yaml", ("--cut", "2024-03-02", "--until", "2024-03-02T08:00:00", "--trials", 15)
     report, tuned = site.json("tune", "--out", out, *options), load_settings(out)
     assert report["lists"]["ndcg"] > 1.3 * report["lists"]["ndcg_before"]
     assert report["feed"]["ndcg"] > report["feed"]["ndcg_before"]
     assert 0 < report["lists"]["sources"]["spare"]["unique_hits"] < report["lists"]["sources"]["spare"]["hits"]
-    assert (list(tuned.lists), tuned.seen.days) == (["rp3beta", "spare"], 9)
+    assert (list(tuned.lists), tuned.seen.days) == (list(lists), 9)
+    assert tuned.lists["empty"] == site.settings.lists["empty"]
     assert tuned.lists["rp3beta"].k == report["lists"]["changed"]["lists.rp3beta.k"]
     assert tuned.feed.sources["similar"].weight >= 0
     assert "exists" in site.run("tune", "--out", out, code=1).err

@@ -115,7 +115,8 @@ class ListTrials:
 
     @property
     def ranges(self) -> dict[str, Range]:
-        """The first list keeps its weight, since only the ratios count."""
+        """The first list keeps its weight, since only the ratios count. No trial can judge an empty one."""
+        filled = {*self._counted, *self._table["list"].unique().to_pylist()}
         ranges: dict[str, Range] = {"recommend.popular": (-4.0, 30.0), "recommend.anchors": [20, 50, 200, 500]}
         ranges["popular.half_life_days"] = [0.25, 1.0, 3.0, 10.0, 60.0]
         for at, (name, each) in enumerate(self._settings.lists.items()):
@@ -124,7 +125,7 @@ class ListTrials:
                 own |= _RANGES[each.method] | {"k": _LENGTHS, "normalize": [False, True]}
             elif each.is_built:
                 own |= {"power": _POWERS, "normalize": [False, True]}
-            ranges |= {f"lists.{name}.{key}": allowed for key, allowed in own.items()}
+            ranges |= {f"lists.{name}.{key}": allowed for key, allowed in own.items() if name in filled}
         return ranges
 
     def scored(self, values: Values) -> Values:
