@@ -37,10 +37,11 @@ def fit_attractiveness(builder: Builder, name: str, clicks: Clicks) -> dict[str,
     # Compared at one position on one route, since the list that was served chose the positions.
     groups = np.unique(biases[is_later], axis=0, return_inverse=True)[1].ravel()
     orders, gaps = (judge.chances(later), np.nan_to_num(builder.relevance(name, later))), []
+    folds, later_labels = later.both("hash")[0] % _FOLDS, labels[is_later]
     for fold in range(_FOLDS):
-        own = later.both("hash")[0] % _FOLDS == fold
+        own = folds == fold
         ones = np.ones(own.sum(), np.float32)
-        if None not in (found := [auc(each[own], labels[is_later][own], ones, groups[own]) for each in orders]):
+        if None not in (found := [auc(each[own], later_labels[own], ones, groups[own]) for each in orders]):
             gaps.append(found)
     if len(gaps) < 2:
         return {}

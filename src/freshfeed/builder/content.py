@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from freshfeed.builder.facts import Described
 from freshfeed.config.lists import ITEM_FEATURES, PAIR_FEATURES, TOPICS, WORDS, Vector
 from freshfeed.live.catalogue_writer import MAX_VECTOR_SIZE
 from freshfeed.live.cells import fold
 from freshfeed.live.hashing import Records
+from freshfeed.live.item_batch import map_entries
 from freshfeed.similarity.rows import Floats
 from freshfeed.vectors.sentence import sentence_vectors
 from freshfeed.vectors.text import fit_text, text_vectors
@@ -67,8 +67,5 @@ class Encoder:
 
 def _given(items: Described) -> tuple[Records, Records, pa.Array]:
     """Per vector that an item brings: its name, its item and its numbers."""
-    maps = items.column["vectors"]
-    entries = maps.cast(pa.list_(pa.struct({"key": pa.large_string(), "value": maps.type.item_type})))
-    owners = np.repeat(np.arange(items.count), pc.list_value_length(entries).fill_null(0).to_numpy())
-    pairs = entries.flatten()
+    pairs, owners = map_entries(items.column["vectors"])
     return np.array(list(map(fold, pairs.field(0).to_pylist())), object), owners, pairs.field(1)

@@ -23,10 +23,9 @@ class Judge(NamedTuple):
     nodes: Records
     leaves: Floats
 
-    def chances(self, pairs: Pairs, biases: Floats | None = None) -> Floats:
+    def chances(self, pairs: Pairs) -> Floats:
         inputs = np.zeros((len(pairs), len(self.features) + self.biases), np.float32)
         inputs[:, : len(self.features)] = pairs.matrix(self.features)
-        inputs[:, len(self.features) :] = 0 if biases is None else biases
         slots, margins = np.empty((len(pairs), len(self.nodes)), np.uint32), np.full(len(pairs), self.base, np.float32)
         find_leaves(self.nodes, inputs, slots)
         add_weights(self.leaves.ravel(), np.ones(len(self.nodes), np.float32), slots, 0, margins)

@@ -113,8 +113,8 @@ def _labellings(column: dict[str, pa.Array]) -> list[Labelling]:
     found = {
         Label.ALL: (pa.repeat("", len(authors)), np.arange(len(authors))),
         Label.AUTHOR: (authors.drop_null(), np.flatnonzero(authors.is_valid())),
-        Label.CATEGORY: _exploded(column["categories"]),
-        Label.TAG: _exploded(column["tags"]),
+        Label.CATEGORY: exploded(column["categories"]),
+        Label.TAG: exploded(column["tags"]),
     }
     nothing, space = pa.scalar("", _TEXT), pa.scalar(" ", _TEXT)
     parts = [pc.binary_join(column["categories"], space), column["title"], pc.binary_join(column["tags"], space)]
@@ -125,7 +125,7 @@ def _labellings(column: dict[str, pa.Array]) -> list[Labelling]:
         )
         for at in range(0, len(searchable) or 1, 50_000)  # in pieces, since Python's strings are large
     ]
-    found[Label.WORD] = _exploded(pa.concat_arrays(words))
+    found[Label.WORD] = exploded(pa.concat_arrays(words))
     labellings = []
     for kind, (texts, owners) in found.items():
         distinct, codes = _encoded(texts)
@@ -136,7 +136,7 @@ def _labellings(column: dict[str, pa.Array]) -> list[Labelling]:
 
 def _attributes(maps: pa.Array) -> tuple[Records, Keys]:
     """An entry per item, attribute and value; and each item's count of them."""
-    pairs, owners = _pairs(maps)
+    pairs, owners = map_entries(maps)
     (names, name_codes), (texts, text_codes) = _encoded(pairs.field(0)), _encoded(pairs.field(1).fill_null(""))
     parsed = [_entries(text) for text in texts.to_pylist()]
     distinct = np.array([entry for entries in parsed for entry in entries], ATTRIBUTE)
@@ -155,18 +155,19 @@ def _entries(text: str) -> list[tuple[int, int, float, bool]]:
 
 
 def _vectors(maps: pa.Array) -> Vectors:
-    pairs, owners = _pairs(maps)
+    pairs, owners = map_entries(maps)
     (names, codes), vectors = _encoded(pairs.field(0)), pairs.field(1)
     starts = np.append(0, np.cumsum(vectors.value_lengths().fill_null(0).to_numpy()))
     values = vectors.flatten().fill_null(np.nan).to_numpy()
     return Vectors(_keys(map(vector_key, names.to_pylist()))[codes], owners, starts, values)
 
 
-def _pairs(maps: pa.Array) -> tuple[pa.Array, Keys]:
-    return _exploded(maps.cast(pa.list_(pa.struct({"key": _TEXT, "value": maps.type.item_type}))))
+def map_entries(maps: pa.Array) -> tuple[pa.Array, Keys]:
+    return exploded(maps.cast(pa.list_(pa.struct({"key": _TEXT, "value": maps.type.item_type}))))
 
 
-def _exploded(lists: pa.Array) -> tuple[pa.Array, Keys]:
+def exploded(lists: pa.Array) -> tuple[pa.Array, Keys]:
+    """The values of all lists, and the row that each came from."""
     return lists.flatten(), np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
 
 

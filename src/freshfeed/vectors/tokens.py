@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshfeed.live.hashing import Keys
+from freshfeed.live.item_batch import exploded
 from freshfeed.live.labels import text_key
 
 # Scripts without spaces between words. Each of their characters is a token, and each two in a row are a term too.
@@ -55,8 +56,8 @@ class Tokens:
 
 def label_terms(labels: pa.Array) -> Terms:
     """From a list of labels per row. A label is one term, whatever its case."""
-    encoded = pc.utf8_lower(labels.flatten().fill_null("")).dictionary_encode()
-    owners = np.repeat(np.arange(len(labels)), labels.value_lengths().fill_null(0).to_numpy())
+    values, owners = exploded(labels)
+    encoded = pc.utf8_lower(values.fill_null("")).dictionary_encode()
     return Terms(owners, keys_of(encoded.dictionary, kind=2)[encoded.indices.to_numpy()])
 
 
