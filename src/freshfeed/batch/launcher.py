@@ -10,12 +10,9 @@ import redis
 from pyspark.sql import SparkSession
 
 from freshfeed.batch.nightly import run_nightly
-from freshfeed.batch.session import DELTA
+from freshfeed.batch.session import submitted_session
 from freshfeed.config import Settings, load_settings
 from freshfeed.errors import FreshfeedError
-
-# The JVM interprets a longer generated method, such as validation's, at a fifth of the speed.
-_CONF = {"spark.sql.codegen.hugeMethodLimit": "8000"}
 
 
 def launch(*steps: str) -> None:
@@ -51,7 +48,6 @@ def session(
 ) -> Iterator[tuple[SparkSession, Settings]]:
     try:
         settings = load_settings(given.config, given.home)
-        builder = SparkSession.builder.appName(f"freshfeed {name}")
-        yield builder.config(map={**DELTA, **_CONF, **(conf or {}), **settings.spark.conf}).getOrCreate(), settings
+        yield submitted_session(settings, name, conf or {}), settings
     except (FreshfeedError, redis.RedisError) as error:
         sys.exit(f"Error: {error}")

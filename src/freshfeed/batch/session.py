@@ -81,6 +81,13 @@ def start_spark(settings: Settings, brief: bool = False) -> SparkSession:
         raise FreshfeedError(f"Spark did not start; {log} says why. Try `freshfeed doctor`.") from None
 
 
+def submitted_session(settings: Settings, name: str, conf: dict[str, str]) -> SparkSession:
+    """The session of a launcher. Its master, resources and jars are spark-submit's."""
+    # The JVM interprets a longer generated method, such as validation's, at a fifth of the speed.
+    options = {**DELTA, "spark.sql.codegen.hugeMethodLimit": "8000", **conf, **settings.spark.conf}
+    return SparkSession.builder.appName(f"freshfeed {name}").config(map=options).getOrCreate()
+
+
 def is_local(spark: SparkSession) -> bool:
     return str(spark.conf.get("spark.master", "")).startswith("local")
 
