@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Read by the shell, so that a file name may hold spaces and quotes.
 export EVENTS ITEMS
 
-.PHONY: demo test test-timed test-patient lint check setup
+.PHONY: demo test test-timed test-patient test-long lint check setup
 
 demo: setup
 	@$(BIN)/freshfeed --home .freshfeed demo $${EVENTS:+--events "$$EVENTS"} $${ITEMS:+--items "$$ITEMS"} $(OPTIONS)
@@ -12,10 +12,13 @@ test: setup .venv/dev.done
 
 # Much of these is waiting for servers, so the others fill the cores meanwhile.
 test-timed:
-	$(BIN)/python -m pytest -m 'not patient'
+	$(BIN)/python -m pytest -m 'not patient and not long'
 
 test-patient:
-	nice $(BIN)/python -m pytest -m patient -p no:cacheprovider
+	nice $(BIN)/python -m pytest -m 'patient and not long' -p no:cacheprovider
+
+test-long: setup .venv/dev.done
+	$(BIN)/python -m pytest -m long
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
