@@ -1,6 +1,6 @@
 """The settings of the API's processes, of what they hold in memory, and of Kafka."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr
 
@@ -16,6 +16,9 @@ class Serve(Section):
     redis_timeout_ms: PositiveFloat = Field(250, description="A Redis that is slower counts as down, for a second.")
     busy_ms: PositiveFloat = Field(25, description="The funnel narrows while a worker is this far behind.")
     user_copies_mb: PositiveInt = Field(64, description="Each worker's copies of its latest users' state.")
+    demo: Literal["simulated", "own_log"] | None = Field(
+        None, description="Set by `demo`: the console says whose data it shows, and lets a visitor be a user."
+    )
 
 
 class Pool(Section):

@@ -2,21 +2,19 @@
 
 import logging
 import os
-import secrets
 import signal
 import socket
 import threading
 from multiprocessing import resource_tracker
-from pathlib import Path
 
 import uvicorn
-from filelock import FileLock
 from uvicorn.supervisors import Multiprocess
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
 from freshfeed.feed.plans import Plans
 from freshfeed.models.extra import TO_SERVE, require
+from freshfeed.serve.admin_key import admin_key, announce_console, key_file
 from freshfeed.serve.guard import is_loopback
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.loader import Loader
@@ -47,7 +45,9 @@ def serve(settings: Settings, say: Say) -> None:
         store, log = open_store(settings), open_log(settings)
         loader = Loader(settings, folder, log, store)
         os.environ[FOLDER_VARIABLE] = str(folder)
-        wiring = Wiring(settings, folder, log, store.url, _admin_key(settings, say), os.getpid())
+        wiring = Wiring(settings, folder, log, store.url, admin_key(settings), os.getpid())
+        if not config.admin_key:
+            say(f"The key for admin calls is in {key_file(settings)}")
         supervisor = Multiprocess(_uvicorn_config(wiring), [listener])
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -57,6 +57,7 @@ def serve(settings: Settings, say: Say) -> None:
             while len(list(folder.glob("ready-*"))) < config.workers:
                 if loader.stopping.wait(0.02):
                     return
+            announce_console(settings, address)
             say(f"Ready at {address}")
 
         def fail() -> None:
@@ -101,18 +102,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise FreshfeedError(
             f"Cannot listen on {host} port {port}: {error.strerror}. Give another --host or --port."
         ) from None
-
-
-def _admin_key(settings: Settings, say: Say) -> str:
-    if settings.serve.admin_key:
-        return settings.serve.admin_key.get_secret_value()
-    path = settings.home / "admin.key"
-    with FileLock(Path(f"{path}.lock")):
-        path.touch(mode=0o600)
-        if not path.read_text().strip():
-            path.write_text(secrets.token_hex(24))
-    say(f"The key for admin calls is in {path}")
-    return path.read_text().strip()
 
 
 def _uvicorn_config(wiring: Wiring) -> uvicorn.Config:
