@@ -52,6 +52,7 @@ def one_round(globo: Path, home: str) -> dict[str, float]:
         "the same work in one session": [
             *ours,
             "demo",
+            "--seconds=0",
             "--events",
             globo / "clicks",
             "--items",

@@ -3,7 +3,6 @@
 import functools
 import http.server
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import pytest
 from freshfeed.batch.nightly import STEPS
 from freshfeed.config import Jars, load_settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.services.jars import COORDINATES, broker_coordinates, ensure_broker_jars, ensure_jars
+from freshfeed.services.jars import broker_coordinates, ensure_broker_jars, ensure_jars, spark_coordinates
 from freshfeed.services.redis_server import PrivateRedis
 
 ROOT = Path(__file__).parents[1]
@@ -59,13 +58,13 @@ def test_jars_come_from_a_mirror_and_then_need_none(tmp_path):
         config = Jars(folder=tmp_path / "my jars [1]", mirror=f"http://127.0.0.1:{server.server_port}")
         with pytest.raises(FreshfeedError, match=r"does not have them.*jars\.mirror.*delta-storage"):
             ensure_jars(config)
-        for group, name, version in [*COORDINATES, *broker_coordinates()]:
+        for group, name, version in [*spark_coordinates(), *broker_coordinates()]:
             folder = mirror.joinpath(*group.split("."), name, version)
             folder.mkdir(parents=True)
             (folder / f"{name}-{version}.jar").write_text(name)
         jars, broker = ensure_jars(config), ensure_broker_jars(config)
         server.shutdown()
-    assert [jar.read_text() for jar in jars] == [name for _, name, _ in COORDINATES]
+    assert [jar.read_text() for jar in jars] == [name for _, name, _ in spark_coordinates()]
     assert (ensure_jars(config), ensure_broker_jars(config)) == (jars, broker)
     assert {jar.parent for jar in broker} == {config.folder / "broker"}
 
@@ -108,23 +107,3 @@ def test_launchers_run_from_a_table_to_an_outside_redis(home, spark, tmp_path):
         assert "Run the feedback job first" in failed.stdout + failed.stderr
     finally:
         outside.stop()
-
-
-def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    subprocess.run([BIN / "uv", "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    install = [BIN / "uv", "pip", "install", "--quiet", "--python", sys.executable, "--no-deps"]
-    subprocess.run([*install, "--target", tmp_path / "site", wheel], check=True)
-    code = "import freshfeed.cli as cli; print(cli.__file__); cli.main(['--home', 'home', 'demo'])"
-    # The demo would fail on these settings, if it used them.
-    kafka = {"FRESHFEED_KAFKA__SERVERS": ",", "FRESHFEED_KAFKA__CLIENT__NO_SUCH_PROPERTY": "1"}
-    env = os.environ | kafka | {"PYTHONPATH": str(tmp_path / "site")}
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True, check=True
-    )
-    assert done.stdout.startswith(str(tmp_path / "site"))
-    heading, _, *similar = done.stdout.split("Similar to ")[1].splitlines()[:7]
-    assert [heading.split(",")[0]] * 5 == [line.split()[1].rstrip(",") for line in similar]
-    assert (tmp_path / "site/freshfeed/services/broker_jars.txt").exists()
-    assert "WARN" not in done.stderr
-    assert not PrivateRedis(tmp_path / "home/demo").running()

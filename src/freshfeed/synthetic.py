@@ -1,16 +1,11 @@
-"""A generated log with planted tastes, for the demo, the tests and the benchmarks."""
+"""A generated log with planted tastes, for the tests and the benchmarks."""
 
-from datetime import datetime
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 from numpy.typing import NDArray
 
 ON_TASTE = 0.85
-TOPICS = ("Astronomy", "Baking", "Chess", "Cycling", "Football", "Gardening", "History", "Jazz", "Robots", "Travel")
 
 
 class Log(NamedTuple):
@@ -75,30 +70,3 @@ def planted_catalogue(*, items: int, topics: int, reuploads: int, clarity: float
     appeal = random.beta(2, 2, items) * (1 - seconds / 1200)
     records = [{"item_id": f"v{at}"} | record for at, record in enumerate(records)]
     return Catalogue(records, topic[originals], originals, appeal[originals])
-
-
-def write_demo_files(folder: Path, now: datetime, events: int = 60_000) -> tuple[Path, Path]:
-    """Two weeks of events that end at `now`, and their catalogue, as CSV. A title starts with the item's topic."""
-    items, topics = 1000, len(TOPICS)
-    log = planted_log(events=events, users=events // 20, items=items, topics=topics)
-    random = np.random.default_rng(1)
-    types = random.choice(["click", "watch", "like"], size=events, p=[0.6, 0.3, 0.1])
-    tables = {
-        "events.csv": {
-            "user_id": np.char.add("u", log.users.astype(str)),
-            "item_id": np.char.add("v", log.items.astype(str)),
-            "type": types,
-            "time": int(now.timestamp()) - random.integers(14 * 86_400, size=events),
-            "watch_seconds": pa.array(random.integers(1, 120, size=events), mask=types != "watch"),
-        },
-        "items.csv": {
-            "item_id": [f"v{item}" for item in range(items)],
-            "title": [f"{TOPICS[item % topics]}, part {item // topics + 1}" for item in range(items)],
-            "categories": [TOPICS[item % topics] for item in range(items)],
-            "author_id": [f"channel{item % (5 * topics)}" for item in range(items)],
-            "duration_seconds": random.integers(60, 240, size=items),
-        },
-    }
-    for name, columns in tables.items():
-        pyarrow.csv.write_csv(pa.table(columns), folder / name)
-    return folder / "events.csv", folder / "items.csv"

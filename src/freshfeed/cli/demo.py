@@ -1,97 +1,87 @@
-"""`demo`: the main job from end to end, in a home of its own."""
+"""`demo`: the whole system in a home of its own, with a simulated audience or on the user's log."""
 
-import shutil
-from contextlib import ExitStack
-from datetime import UTC, datetime
+import math
+import os
+import shlex
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from freshfeed.cli.answers import print_items, published
 from freshfeed.cli.file_options import reads_files
-from freshfeed.cli.importing import print_summary, staging
-from freshfeed.cli.shell import alone, printable, say, spark_for, step
-from freshfeed.config import Lake, Redis, Settings
-from freshfeed.config.serving import Kafka
+from freshfeed.cli.shell import alone, printable, say
 from freshfeed.errors import FreshfeedError
-from freshfeed.events import EVENTS, ITEMS
 from freshfeed.ingest.options import FileOptions
-from freshfeed.services.redis_server import PrivateRedis
 
-MARKER = "made-by-freshfeed-demo"
+# With no terminal, it fails if it has not got there by then. A user's files add to the time.
+LIMIT_SECONDS, BYTES_PER_SECOND = 900, 100_000
+# A simulated site has too little work for the optimising compiler to pay for itself.
+_QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
 
 
 @reads_files
 def demo(
     context: typer.Context,
     options: FileOptions,
-    events: Annotated[Path | None, typer.Option(help="Your log. Default: a generated one.")] = None,
+    events: Annotated[Path | None, typer.Option(help="Your log. Default: a simulated audience.")] = None,
     items: Annotated[Path | None, typer.Option(help="Your catalogue.")] = None,
+    seconds: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="How long it serves; 0: not at all. Default: until Ctrl-C, or with no terminal, a result."
+        ),
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65_535, help="Default: 8000, or any if that is busy.")] = None,
 ) -> None:
-    """Import a log, run the nightly jobs and show recommendations, apart from your own lake, Redis and Kafka."""
-    from freshfeed.synthetic import write_demo_files
+    """Run the whole system with a simulated audience, or on your own log, apart from your own lake, Redis and Kafka."""
+    from freshfeed.cli.demo_show import Show, Watch
+    from freshfeed.demo.audience import Audience
+    from freshfeed.demo.home import config_of, fresh_home, write_history
+    from freshfeed.demo.processes import crew_of
+    from freshfeed.services.ports import reserve
+    from freshfeed.supervision.notes import Note
+    from freshfeed.supervision.up import catching_signals
 
-    if items and not events:
-        raise FreshfeedError("--items needs --events.")
     base = context.obj.settings
-    private = {"lake": Lake(), "redis": Redis(), "kafka": Kafka(), "inputs": {}}
-    settings = base.model_copy(update={"home": base.home / "demo", **private})
-    with alone(base, "demo", wait=False):
-        _start_afresh(settings)
+    if not events and (items or options != FileOptions()):
+        raise FreshfeedError(f"{'--items needs' if items else 'The options for reading files need'} --events.")
+    size = sum(_checked_size(path, base.home / "demo") for path in (events, items) if path)
+    if port and seconds != 0:
+        with reserve("127.0.0.1", port):  # refuses a busy one now, and not after the import
+            pass
+    is_attended = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+    with catching_signals() as signals, alone(base, "demo", wait=False), fresh_home(base, not events) as settings:
+        watch = Watch(signals, math.inf if is_attended else LIMIT_SECONDS + size // BYTES_PER_SECOND, settings.home)
+        audience, variables = None, {}
         if not events:
-            say("The log is generated: each user has two favourite topics, which the lists should find.")
-            events, items = write_demo_files(settings.home, datetime.now(UTC))
-        try:
-            _show(settings, _build(settings, events, items, options))
-        finally:
-            PrivateRedis(settings.home).stop()
-    print(f"\nAsk for more with: freshfeed --home '{settings.home}' recommend USER")
+            audience = Audience(time.time())
+            say(
+                f"All of this is simulated: {len(audience.viewers):,} viewers with two favourite topics each, "
+                f"{len(audience.catalogue.videos):,} videos, and every click. For your own log, give --events FILE."
+            )
+            events, items = write_history(audience, settings.home)
+            variables = {"JAVA_TOOL_OPTIONS": f"{_QUICK_JVM} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"}
+        Note(settings.home, "demo").write(events=str(events), items=items and str(items), options=asdict(options))
+        with crew_of(settings.home, variables) as crew:
+            show = Show(settings, crew, watch)
+            show.build(warms=seconds != 0)
+            if seconds != 0:
+                show.start(base.serve.port if port is None else port)
+                show.run(audience, math.inf if is_attended and seconds is None else seconds)
+        command = shlex.join(["freshfeed", "--home", str(settings.home), "--config", str(config_of(settings.home))])
+        with suppress(OSError):  # after a hang-up
+            print(f"\nAsk for more with: {printable(command)} recommend USER", flush=True)
 
 
-def _start_afresh(settings: Settings) -> None:
-    from freshfeed.services.kafka_server import PrivateKafka
+def _checked_size(path: Path, home: Path) -> int:
+    """Before the last demo's home is deleted for nothing."""
+    from freshfeed.ingest.layout import list_files
 
-    home = settings.home
-    if (home / MARKER).exists():
-        PrivateRedis(home).stop()
-        PrivateKafka(settings).stop()
-        shutil.rmtree(home)
-    if home.exists():
-        raise FreshfeedError(f"{home} exists, and no demo made it. Choose another --home.")
-    home.mkdir()
-    (home / MARKER).touch()
-
-
-def _build(settings: Settings, events: Path, items: Path | None, options: FileOptions) -> list[str]:
-    """Returns a few users who have some history."""
-    with ExitStack() as stack:
-        files = [(EVENTS, events, options), *([(ITEMS, items, FileOptions())] if items else [])]
-        staged = [(kind, stack.enter_context(staging([path], kind, how, settings))) for kind, path, how in files]
-        spark = stack.enter_context(spark_for(settings))
-        from freshfeed.batch.importing import Importer
-        from freshfeed.batch.nightly import JOBS, run_nightly
-        from freshfeed.lake import FEEDBACK
-
-        importer = Importer(spark, settings)
-        for kind, each in staged:
-            with step(f"importing {kind.name}"):
-                summary = importer.files(each, kind)
-            print_summary(summary, kind)
-            print()
-        run_nightly(spark, settings, steps=list(JOBS), say=say, step=step)  # `recommend` needs no model
-        liked = importer.lake.read(FEEDBACK).where("strength > 0").groupBy("user_id").count()
-        return [
-            row.user_id for row in liked.selectExpr("user_id", "abs(count - 12) AS gap").sort("gap", "user_id").head(2)
-        ]
-
-
-def _show(settings: Settings, users: list[str]) -> None:
-    live, now = published(settings), datetime.now(UTC)
-    bodies = {user: live.recommend(user, 5, now) for user in users}
-    for user, body in bodies.items():
-        print(f"\nRecommended for {printable(user)}")
-        print_items(body)
-    for item in bodies[users[0]]["items"][:1]:
-        print(f"\nSimilar to {printable(item['title'] or item['item_id'])}")
-        print_items(live.similar(item["item_id"], 5, now))
+    files = list_files([path])
+    if any(file.resolve().is_relative_to(home.resolve()) for file in files):
+        raise FreshfeedError(f"{path} has files in {home}, which each demo deletes. Move them, or give another --home.")
+    return sum(file.stat().st_size for file in files)

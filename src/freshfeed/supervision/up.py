@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
+from freshfeed.serve.admin_key import announce_console
 from freshfeed.services.ports import reserve
 from freshfeed.supervision import notes
 from freshfeed.supervision.alerts import Incidents
@@ -29,7 +30,7 @@ from freshfeed.supervision.trainer import Trainer
 def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) -> None:
     """Until SIGTERM, SIGHUP or Ctrl-C. `command` is `freshfeed` with this home and config."""
     home, host, servers = settings.home, settings.serve.host, Servers(settings)
-    with _catching_signals() as signals, _only_one(home):
+    with catching_signals() as signals, _only_one(home):
         say = _logged(say, home / "logs" / "up.log")
         if left := stop_leftovers(home):
             say(f"Stopped what an earlier `up` left running: {', '.join(left)}.")
@@ -38,6 +39,8 @@ def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) 
             note = notes.Note(home, "up")
             note.write(url=url)
             say(f"Starting; the logs are in {home / 'logs'}. The first time, this takes a while.")
+            if not settings.serve.demo:  # the demo tells it once the console answers
+                announce_console(settings, url)
             context = Context(home, settings.watchdog, Incidents(settings, say), say, Event())
             trainer = Trainer(settings, command, context)
             schedule = Schedule(settings, command, context, trainer.take_over)
@@ -107,7 +110,7 @@ def _stop(keeper: "Future[None]", stop: Callable[[], None], may_be_starting: boo
 
 
 @contextmanager
-def _catching_signals() -> Iterator[list[int]]:
+def catching_signals() -> Iterator[list[int]]:
     """Into a list, since a handler must take no lock."""
     caught: list[int] = []
     with ExitStack() as restore:
