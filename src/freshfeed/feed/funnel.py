@@ -42,6 +42,7 @@ class Trace:
     seconds: dict[str, float] = field(default_factory=dict)
     recalled: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    candidates: Records | None = None  # all that were recalled
     _last: float = field(default_factory=time.perf_counter)
 
     def done(self, stage: str) -> None:
@@ -57,21 +58,23 @@ class Page(NamedTuple):
 
 
 def prepare(query: Query, world: World) -> tuple[Scope, dict[str, list[str]]]:
-    """What the sources will read, and the names of the lists that each source needs."""
+    """What the sources will read, and for each source that is on, the names of the lists that it needs."""
     person = query.person
     entries = person.state.entries
     group = person.group(world.settings.popular.group_by)
     gate, profile = gate_for(query, world, entries), profile_of(query, world, entries)
     scope = Scope(query, world, gate, profile, world.nightly_lists(), Lists(world.live_lists), group)
     want_last_lists(world, profile, scope.live_lists)
-    sources = query.plan.feed.sources.items()
-    return scope, {name: KINDS[each.kind].want(scope, name, each) for name, each in sources if each.quota}
+    sources, off = query.plan.feed.sources.items(), world.rules.in_force(query.scene, query.now).off
+    return scope, {
+        name: KINDS[each.kind].want(scope, name, each) for name, each in sources if each.quota and name not in off
+    }
 
 
 def rank(scope: Scope, needs: dict[str, list[str]], trace: Trace) -> Ranked:
     query, feed, catalogue = scope.query, scope.query.plan.feed, scope.world.items.arrays
     recall = _recall(scope, needs, trace)
-    candidates = recall.candidates
+    candidates = trace.candidates = recall.candidates
     add_pulse(scope.world, scope.profile, scope.live_lists, candidates)
     trace.done("recall")
     keep = max(int(feed.fine * query.width), 2 * query.n)
@@ -99,7 +102,8 @@ def still_admitted(scope: Scope, ranked: Ranked) -> Ranked:
     return ranked.take(np.flatnonzero(admitted(scope.world.items.arrays, scope.gate, ranked.candidates["row"].copy())))
 
 
-def page(scope: Scope, ranked: Ranked, explain: bool = False) -> Page:
+def page(scope: Scope, ranked: Ranked, explain: bool = False, seed: int = 0) -> Page:
+    """A `seed` fixes the draw for the fresh slots."""
     query, items = scope.query, scope.world.items
     pins = _pins(scope)
     if pins:
@@ -109,7 +113,7 @@ def page(scope: Scope, ranked: Ranked, explain: bool = False) -> Page:
         free = np.flatnonzero(rows == 0)
         rows[free[min(int(np.searchsorted(free, wanted)), len(free) - 1)]] = row
     before = find_each(items.arrays.row_of, query.tail) if len(query.tail) else NO_KEYS
-    seed = text_key(f"{query.person.ids}{query.now}")
+    seed = seed or text_key(f"{query.person.ids}{query.now}")
     ranked_rows = ranked.candidates["row"].astype(np.int64)
     picks, slots = display.arrange(
         items.arrays, ranked_rows, ranked.scores, rows, before, query.plan.feed.display, query.now, seed
@@ -140,7 +144,7 @@ def _recall(scope: Scope, needs: dict[str, list[str]], trace: Trace) -> Recall:
     turns = [
         Turn(name, config, number, math.ceil(config.quota * scale))
         for number, (name, config) in enumerate(sources.items())
-        if config.quota
+        if name in needs
     ]
     recall = Recall(scope.world.items, scope.gate, sum(turn.quota for turn in turns) + 2 * query.n, len(sources) + 1)
     for turn in turns:
@@ -189,7 +193,7 @@ def _described(scope: Scope, ranked: Ranked, rows: Keys, picks: Keys, slots: Key
             if number < len(sources):
                 name, kind = sources[number][0], KINDS[sources[number][1].kind]
                 is_fallback &= not kind.is_personal
-                reason = _reason(scope, kind.because, because)
+                reason = reason_of(scope, kind.because, because)
             entry = describe(items, candidate[0], ranked.scores.item(pick), name, reason)
             if explain:
                 entry |= {
@@ -214,7 +218,7 @@ def _counters(scope: Scope, item: Keys, source: str) -> Json:
     }
 
 
-def _reason(scope: Scope, sort: str | None, because: int) -> tuple[str | None, str | None]:
+def reason_of(scope: Scope, sort: str | None, because: int) -> tuple[str | None, str | None]:
     items = scope.world.items
     if sort == "item":
         return items.as_anchor(find(items.arrays.row_of, because), scope.query.now)

@@ -19,11 +19,16 @@ _ABOVE = 1.5  # an item that is lifted all the way scores this many times the be
 
 
 def model_scores(model: Model, plan: Plan, features: Floats) -> Weights:
-    scorer = model.ranker.serving(plan.feed.scorer)
-    margins = model.ranker.margins(inputs_of(features, model.places), scorer, model.online)
-    scores = combined(chances(margins), model.ranker.goals, plan.feed)
+    scores = learnt_scores(model, plan, features)
     _lift(features, model.is_unlearnt, plan.source_columns, plan.source_weights, scores)
     return scores
+
+
+def learnt_scores(model: Model, plan: Plan, features: Floats) -> Weights:
+    """Each from its own row alone."""
+    scorer = model.ranker.serving(plan.feed.scorer)
+    margins = model.ranker.margins(inputs_of(features, model.places), scorer, model.online)
+    return combined(chances(margins), model.ranker.goals, plan.feed)
 
 
 def combined(of_goals: Weights, goals: Sequence[str], feed: Feed) -> Weights:

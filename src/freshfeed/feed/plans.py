@@ -80,7 +80,7 @@ class Plans:
         sources: dict[str, Source] = {}
         for feed, _ in built.values():
             sources |= {name: source for name, source in feed.sources.items() if name not in sources}
-        self.source_names, self.features = list(sources), FeatureSet(settings, sources)
+        self.sources, self.source_names, self.features = sources, list(sources), FeatureSet(settings, sources)
         self._plans = {key: Plan(*each, dict(key[1]), self.features) for key, each in built.items()}
 
     @cached_property
@@ -126,6 +126,10 @@ class Plans:
             if choice and scene in (self._settings.experiments[choice[0]].scenes or [scene]):
                 choices.append(choice)
         return self._plans[self.scene(scene), tuple(choices)]
+
+    def forced(self, arm: str) -> tuple[str, ...]:
+        """The experiments whose arm a request names."""
+        return tuple(self._named(name)[0] for name in arm.split(","))
 
     def _named(self, name: str) -> _Choice:
         matches = [choice for choice in self._layer_of if name.strip() in (choice[1], "/".join(choice))]

@@ -49,10 +49,7 @@ def coarse_rank(
     """The best `keep` candidates in no order, and the best few that were born from `fresh_since` on."""
     if len(candidates) <= keep:
         return candidates
-    weights = _weights(formula)
-    costs, born = np.empty(len(candidates), np.float32), np.empty(len(candidates))
-    affinities = interests.windows @ weights[FIRST_WINDOW:]
-    _coarse_costs(catalogue, gate, interests.place_of, affinities, candidates, weights, costs, born)
+    costs, born = coarse_costs(catalogue, gate, interests, candidates, formula)
     order = costs.argpartition(keep)
     rest = order[keep:]
     if not len(fresh := rest[born[rest] >= fresh_since]):
@@ -62,16 +59,31 @@ def coarse_rank(
     return candidates.take(np.concatenate([order[:keep], fresh]))
 
 
+def coarse_costs(
+    catalogue: Catalogue, gate: Gate, interests: Interests, candidates: Records, formula: Formula
+) -> tuple[Floats, Weights]:
+    """The lowest is the best. And when each was born."""
+    weights = _weights(formula)
+    costs, born = np.empty(len(candidates), np.float32), np.empty(len(candidates))
+    affinities = interests.windows @ weights[FIRST_WINDOW:]
+    _coarse_costs(catalogue, gate, interests.place_of, affinities, candidates, weights, costs, born)
+    return costs, born
+
+
 def fine_rank(scope: Scope, candidates: Records, features: Floats) -> Ranked:
     """The score is the model's, or else the logistic of the formula; times the editor's boosts."""
     plan = scope.query.plan
     if model := scope.world.model_of(plan):
         scores = model_scores(model, plan, features)
     else:
-        scores = chances(formula_margins(features, plan.feed.formula))
+        scores = formula_scores(features, plan.feed.formula)
     if len(scope.gate.factors) > 1:
         _boost(scope.world.items.arrays, scope.gate, candidates, scores)
     return Ranked(candidates, scores, features).take((-scores).argsort(kind="stable"))
+
+
+def formula_scores(features: Floats, formula: Formula) -> Weights:
+    return chances(formula_margins(features, formula))
 
 
 def formula_margins(features: Floats, formula: Formula) -> Weights:

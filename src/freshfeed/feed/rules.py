@@ -1,4 +1,4 @@
-"""An editor's pins, boosts, bans and pools, and those of them that hold in a scene at a time."""
+"""An editor's pins, boosts, bans, pools and sources that are off, and those of them that hold in a scene at a time."""
 
 import math
 from collections import defaultdict
@@ -21,11 +21,11 @@ Text = Annotated[str, StringConstraints(min_length=1, max_length=MAX_ID_LENGTH)]
 LabelText = Annotated[Text, StringConstraints(strip_whitespace=True)]  # as an item's labels are
 Time = Annotated[datetime, AfterValidator(lambda time: time.replace(tzinfo=time.tzinfo or UTC))]
 _LABELS = {"author_id": Label.AUTHOR, "category": Label.CATEGORY, "tag": Label.TAG}
-_OWN_FIELDS = {"pin": "position", "boost": "factor", "pool": "pool"}
+_OWN_FIELDS = {"pin": "position", "boost": "factor", "pool": "pool", "off": "source"}
 
 
 class Rule(Section):
-    action: Literal["pin", "boost", "ban", "pool"]
+    action: Literal["pin", "boost", "ban", "pool", "off"]
     item_id: Text | None = None
     author_id: Text | None = None
     category: LabelText | None = None
@@ -33,19 +33,24 @@ class Rule(Section):
     position: int | None = Field(None, ge=1, le=1000, description="Of a pin, counted from 1 across a cursor's pages.")
     factor: float | None = Field(None, ge=0.001, le=1000, description="Of a boost: multiplies the score.")
     pool: Name | None = Field(None, description="The pool that the item joins; `editors` has a source by default.")
+    # Left out when unset, so that the other rules keep their ids, and an older host can still read them.
+    source: Name | None = Field(None, description="The source that is off.", exclude_if=lambda name: name is None)
     scene: Name | None = Field(None, description="Unset: every scene.")
     starts_at: Time | None = None
     ends_at: Time | None = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if sum(getattr(self, name) is not None for name in ("item_id", *_LABELS)) != 1:
+        targets = sum(getattr(self, name) is not None for name in ("item_id", *_LABELS))
+        if self.action == "off" and targets:
+            raise ValueError("off takes a source, and no item_id, author_id, category or tag")
+        if self.action != "off" and targets != 1:
             raise ValueError("give exactly one of item_id, author_id, category and tag")
         if self.action in ("pin", "pool") and self.item_id is None:
             raise ValueError(f"a {self.action} needs item_id")
         for action, name in _OWN_FIELDS.items():
             if (getattr(self, name) is None) == (self.action == action):
-                raise ValueError(f"a {action} needs {name}, and no other action takes it")
+                raise ValueError(f"the action {action} needs {name}, and no other takes it")
         if self.starts_at and self.ends_at and self.starts_at >= self.ends_at:
             raise ValueError("ends_at must come after starts_at")
         return self
@@ -74,6 +79,7 @@ class InForce:
     on_labels: bool
     pins: list[tuple[int, int]]  # position and item; of two for one position, the later rule first
     pools: dict[str, Keys]  # the latest first
+    off: set[str]  # sources
     since: float
     until: float
 
@@ -96,15 +102,17 @@ class Rulebook:
 def _compile(rules: list[Rule], now: float) -> InForce:
     factors: dict[int, float] = defaultdict(lambda: 1.0)
     pools: dict[str, list[int]] = defaultdict(list)
-    pins, on_labels, turns = [], False, [-math.inf, math.inf]
+    pins, off, on_labels, turns = [], set(), False, [-math.inf, math.inf]
     for rule in reversed(rules):
         start = rule.starts_at.timestamp() if rule.starts_at else -math.inf
         end = rule.ends_at.timestamp() if rule.ends_at else math.inf
         turns += start, end
         if not start <= now < end:
             continue
-        on_labels |= rule.item_id is None
-        if rule.position:
+        on_labels |= rule.item_id is None and not rule.source
+        if rule.source:
+            off.add(rule.source)
+        elif rule.position:
             pins.append((rule.position, rule.target))
         elif rule.pool:
             pools[rule.pool].append(rule.target)
@@ -118,6 +126,7 @@ def _compile(rules: list[Rule], now: float) -> InForce:
         on_labels,
         sorted(pins, key=lambda pin: pin[0]),
         {name: np.array(items, np.int64) for name, items in pools.items()},
+        off,
         since=max(turn for turn in turns if turn <= now),
         until=min(turn for turn in turns if turn > now),
     )
