@@ -172,7 +172,8 @@ def _enter(
             registry.set_champion(version)
             standing = standing.changed(alias=version)
         report = {"version": version, "promoted": outcome.has_won, "reason": outcome.reason, "time": time.time()}
-        record_standing(lake, pruned(lake, standing, plans.rankers, registry.delete).changed(last_run=report))
+        standing = pruned(lake, standing, plans.rankers, registry.delete)
+        record_standing(lake, standing.after_run(report, card.origin, outcome.metrics))
     return report | {
         "champion": standing.version,
         "origin": card.origin,

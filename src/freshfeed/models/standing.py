@@ -1,11 +1,13 @@
 """The stamp of the table `champion`: which model serves, and which ones did."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Self
 
 from pydantic import BaseModel
 
 HISTORY = 1000  # promotions, which is over a month of hourly ones
+RUNS = 48  # trainings whose verdicts are kept here; MLflow has all
 
 
 class Promotion(BaseModel, frozen=True):
@@ -22,6 +24,7 @@ class Standing(BaseModel, frozen=True):
     alias: int | None = None  # where MLflow's alias was last seen, so that a move by hand can be told
     versions: list[int] = []  # that the table `models` holds
     last_run: dict[str, object] = {}
+    runs: list[dict[str, object]] = []  # newest first, each with its `origin` and the gate's `aucs`
 
     @property
     def version(self) -> int | None:
@@ -32,6 +35,11 @@ class Standing(BaseModel, frozen=True):
 
     def promoting(self, promotion: Promotion, labelled: float) -> Self:
         return self.changed(history=[promotion, *self.history][:HISTORY], pair=secrets.token_hex(8), labelled=labelled)
+
+    def after_run(self, report: dict[str, object], origin: str, metrics: Mapping[str, float]) -> Self:
+        names = {"gate": "own", "gate_formula": "formula", "gate_champion": "champion"}
+        run = report | {"origin": origin, "aucs": {names[key]: metrics[key] for key in names if key in metrics}}
+        return self.changed(last_run=report, runs=[run, *self.runs][:RUNS])
 
     def of_night(self, night: str, published_at: float) -> int | None:
         """The champion when that night's run had ended, or else the latest before it that is still kept."""

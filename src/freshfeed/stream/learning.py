@@ -17,9 +17,10 @@ from freshfeed.feed.plans import Plans
 from freshfeed.lake import ONLINE, SAMPLES, Lake
 from freshfeed.models.files import model_file, read_learner, snapshot_file
 from freshfeed.models.online import Learner
+from freshfeed.models.weights import tilts_of
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.services.redis_server import open_store
-from freshfeed.state.snapshots import put_snapshot, snapshot_note
+from freshfeed.state.snapshots import add_summary, put_snapshot, snapshot_note
 from freshfeed.training.arrays import fact_columns, samples_of
 
 
@@ -62,7 +63,7 @@ class OnlineLearning:
             stamp = {"pair": self._pair, "labelled": self._cursor, "changed": self._changed}
             store_online(self._lake, model_file(learner), stamp)
             self._saved, self._save_at = self._cursor, time.monotonic() + self._settings.online.save_seconds
-        self._publish(learner)
+        self._publish(learner, standing.version)
 
     def _resume(self, version: int, pair: str, labelled: int) -> None:
         """A model that could not be read is tried again at the next step. One that the config refuses is not."""
@@ -104,11 +105,15 @@ class OnlineLearning:
             self._cursor = each
         return last + 1 < len(sizes)
 
-    def _publish(self, learner: Learner) -> None:
+    def _publish(self, learner: Learner, version: int) -> None:
         """Also to a Redis that has lost it."""
         name = f"{datetime.fromtimestamp(self._changed / 1e6, UTC):%Y%m%dT%H%M%S.%f}" if self._changed else ""
         counts = {kind: int(learner.trials[kind].sum()) for kind in ("passed", "held_back")}
         note = {"pair": self._pair, "name": name, "labelled": self._cursor / 1e6, **counts}
         if (stored := snapshot_note(self._store)) != note:
-            is_new = name and (stored.get("pair"), stored.get("name")) != (self._pair, name)
-            put_snapshot(self._store, note, snapshot_file(learner.served, self._pair, name) if is_new else None)
+            is_new = (stored.get("pair"), stored.get("name")) != (self._pair, name)
+            file = snapshot_file(learner.served, self._pair, name) if is_new and name else None
+            put_snapshot(self._store, note, file)
+            if is_new:
+                tilts = tilts_of(learner.ranker, learner.served)
+                add_summary(self._store, {"time": time.time(), "version": version, "tilts": tilts})
