@@ -20,6 +20,10 @@ class Serve(Section):
         None, description="Set by `demo`: the console says whose data it shows, and lets a visitor be a user."
     )
 
+    @property
+    def has_key(self) -> bool:
+        return bool(self.api_key or self.admin_key)
+
 
 class Pool(Section):
     size: PositiveInt = Field(2_000_000, description="Items that the API holds and can serve, by priority.")

@@ -3,6 +3,7 @@
 import secrets
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from filelock import FileLock
 
@@ -26,12 +27,16 @@ def admin_key(settings: Settings) -> str:
     return path.read_text().strip()
 
 
-def console_address(settings: Settings, url: str) -> str:
-    """For standard error. It signs in only if that is a terminal, and only with a generated key: none reaches a log.
+def url_of(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def console_address(settings: Settings, url: str, printed_to: TextIO | None = None) -> str:
+    """It signs in only with a generated key, and only on a terminal (by default stderr), so that no log has a key.
 
     A browser sends no fragment to any server.
     """
-    signs_in = sys.stderr.isatty() and not settings.serve.admin_key
+    signs_in = (printed_to or sys.stderr).isatty() and not settings.serve.admin_key
     return f"{url}/#key={admin_key(settings)}" if signs_in else f"{url}/"
 
 

@@ -19,6 +19,7 @@ from freshfeed.feed.funnel import Json, Page, Trace
 from freshfeed.feed.plans import Plan, Plans
 from freshfeed.feed.query import Query
 from freshfeed.feed.ranking import Ranked
+from freshfeed.feed.sources import Scope
 from freshfeed.incremental.tables import LISTS
 from freshfeed.live.entries import served_entries
 from freshfeed.live.hot_lists import Lists
@@ -78,7 +79,7 @@ class Answers:
                 )
                 trace.done("user")
                 page, ranking = await self._page(query, view, cursor, body.explain, trace)
-                if body.dry_run or not body.user_id or not page.hashes:
+                if body.dry_run or not query.person.ids or not page.hashes:
                     break
                 entries = served_entries(page.hashes, query.now, query.plan.feed.lapse_seconds)
                 try:
@@ -107,9 +108,8 @@ class Answers:
         return answer
 
     async def rank(self, body: RankBody, view: View) -> Json:
-        query, is_stale = await self._query(body, view, categories=body.categories)
-        (scope, needs), trace = funnel.prepare(query, view.world), Trace()
-        await self._fetch(scope.lists, scope.live_lists, view, query)
+        scope, needs, is_stale = await self.prepared(body, view)
+        query, trace = scope.query, Trace()
         page = related.ordered(scope, needs, body.item_ids, trace)
         answer = _answer(query, view, page.items, page.is_fallback, is_stale or bool(trace.skipped))
         if not body.dry_run:
@@ -122,7 +122,7 @@ class Answers:
             raise FreshfeedError(f"No list named {body.list!r} is published. There are: {', '.join(known)}.")
         query, is_stale = await self._query(body, view, n=body.n, excluded=anchor)
         nightly, live = related.want_neighbours(world, anchor, body.list)
-        await self._fetch(nightly, live, view, query)
+        await self.fetch(nightly, live, view, query.plan)
         items = related.similar(query, world, body.item_id, nightly, live)
         if not items and world.items.is_whole and not world.items.row(body.item_id):
             raise HTTPException(404, f"The item {body.item_id!r} is not in the catalogue.")
@@ -132,14 +132,25 @@ class Answers:
         self._log(answer, os.urandom(16).hex(), "similar", query, view)
         return answer
 
+    async def prepared(
+        self, body: FeedBody | RankBody, view: View, **more: Any
+    ) -> tuple[Scope, dict[str, list[str]], bool]:
+        """All that the funnel needs, and whether the user's state may be stale."""
+        query, is_stale = await self._query(body, view, categories=body.categories, **more)
+        scope, needs = funnel.prepare(query, view.world)
+        await self.fetch(scope.lists, scope.live_lists, view, query.plan)
+        return scope, needs, is_stale
+
     async def _query(self, body: FeedBody | RankBody | SimilarQuery, view: View, **more: Any) -> tuple[Query, bool]:
         """And whether the user's state may be stale."""
-        plan, now = self._plans.plan(body.scene, body.user_id, body.arm), time.time()
-        person, is_stale = _ANONYMOUS, False
+        person, is_stale, now = _ANONYMOUS, False, time.time()
         if body.user_id:
             person, is_stale = await self._people.read(body.user_id, view.versions.get("lists"), now)
+        plan = self._plans.plan(body.scene, body.user_id if person.ids else None, body.arm)  # the forgotten have no id
         if plan.feed.scorer in NETWORKS and not isinstance(body, SimilarQuery):
             plan = self._affordable(plan, view)
+        if body.arm:
+            more["forced"] = self._plans.forced(body.arm)
         return Query(
             person, plan, now, scene=body.scene, filter=body.filter or {}, context=body.context or {}, **more
         ), is_stale
@@ -181,7 +192,7 @@ class Answers:
             ranking = None
         if not ranking or len(ranking.ranked.scores) < 2 * query.n:
             start, seconds = time.perf_counter(), query.plan.feed.deadline_ms / 1000
-            await self._fetch(scope.lists, scope.live_lists, view, query)
+            await self.fetch(scope.lists, scope.live_lists, view, query.plan)
             # A wait behind other requests is no fault of the sources in memory, which keep their share.
             trace.deadline = max(start + seconds, time.perf_counter() + seconds * (1 - _LISTS_SHARE_OF_DEADLINE))
             trace.done("lists")
@@ -190,7 +201,7 @@ class Answers:
         trace.done("display")
         return page, ranking
 
-    async def _fetch(self, nightly: Lists, live: Lists, view: View, query: Query) -> None:
+    async def fetch(self, nightly: Lists, live: Lists, view: View, plan: Plan) -> None:
         """The lists that are not in memory, in one round trip. What does not come in time stays missing."""
         if not (version := view.versions.get("lists")):
             nightly.supply([None] * len(nightly.missing))
@@ -202,7 +213,7 @@ class Answers:
         metrics.of(metrics.LIST_LOOK_UPS, "memory").inc(nightly.look_ups + live.look_ups - len(addresses))
         if addresses:
             metrics.of(metrics.LIST_LOOK_UPS, "redis").inc(len(addresses))
-            seconds = query.plan.feed.deadline_ms / 1000 * _LISTS_SHARE_OF_DEADLINE
+            seconds = plan.feed.deadline_ms / 1000 * _LISTS_SHARE_OF_DEADLINE
             with suppress(RedisDownError):
                 values = await self._link.fetch([(key, b"h" + field) for key, field in addresses], seconds)
                 nightly.supply(values[:first_live])

@@ -20,6 +20,7 @@ from freshfeed.feed.rules import Edit
 from freshfeed.live.records import json_schema
 from freshfeed.serve import metrics
 from freshfeed.serve.bodies import Answer, FeedBody, RankBody, Receipt, Removal, RuleBody, SimilarQuery
+from freshfeed.serve.erasure_routes import add_erasures
 from freshfeed.serve.gauges import Gauges
 from freshfeed.serve.guard import ADMIN, Guard
 from freshfeed.serve.intake import MAX_RECORDS
@@ -51,7 +52,7 @@ class _Route(APIRoute):
         return handle
 
 
-def create_app(wiring: Wiring) -> ASGIApp:
+def create_api(wiring: Wiring, add_more: Callable[[FastAPI, Worker], None]) -> ASGIApp:
     worker = Worker(wiring)
     # Without the pages that show the description, since they load scripts from other hosts.
     app = FastAPI(
@@ -64,17 +65,16 @@ def create_app(wiring: Wiring) -> ASGIApp:
         responses={"4XX": _REFUSAL, 503: _REFUSAL},
     )
     app.router.route_class = _Route
-    for add in (_add_answers, _add_probes, _add_intake, _add_admin):
+    for add in (_add_answers, _add_probes, _add_intake, _add_admin, add_more):
         add(app, worker)
+    add_erasures(app, wiring, worker.intake)
     _add_metrics(app, Gauges(wiring.settings, wiring.folder))
     for error in (FreshfeedError, RequestValidationError, KafkaDownError, ClientDisconnect):
         app.add_exception_handler(error, _refuse)
     description = app.openapi()
     description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     description["security"] = [{"key": []}]
-    api_key = wiring.settings.serve.api_key
-    paths = set(description["paths"])
-    return Guard(app, api_key.get_secret_value() if api_key else None, wiring.admin_key, paths, lambda: worker.is_ready)
+    return Guard(app, wiring.settings.serve, wiring.admin_key, set(description["paths"]), lambda: worker.is_ready)
 
 
 def _add_answers(app: FastAPI, worker: Worker) -> None:
@@ -118,11 +118,12 @@ def _add_admin(app: FastAPI, worker: Worker) -> None:
 
     @app.post(f"{ADMIN}rules", response_model=Edit)
     async def put_rule(body: RuleBody) -> Response:
-        """Pin, boost or ban, or add an item to a pool."""
+        """Pin, boost or ban, add an item to a pool, or turn a source off."""
         return _json((await worker.intake.put_rule(body)).model_dump(mode="json"))
 
     @app.delete(f"{ADMIN}rules")
     async def remove_rule(removal: Annotated[Removal, Query()]) -> Edit:
+        """Remove a rule."""
         return await worker.intake.remove_rule(removal)
 
     @app.get(f"{ADMIN}edits")
@@ -134,6 +135,7 @@ def _add_admin(app: FastAPI, worker: Worker) -> None:
 def _add_probes(app: FastAPI, worker: Worker) -> None:
     @app.get("/healthz", openapi_extra={"security": []})
     async def healthz() -> Response:
+        """200 as soon as a worker answers."""
         return _json({"status": "ok"})
 
     @app.get("/readyz", openapi_extra={"security": []})
@@ -146,12 +148,14 @@ def _add_probes(app: FastAPI, worker: Worker) -> None:
 
     @app.get("/")
     async def index() -> Response:
+        """The name and the version; or the console, for a client that asks for HTML."""
         return _json({"name": app.title, "version": app.version, "openapi": app.openapi_url})
 
 
 def _add_metrics(app: FastAPI, gauges: Gauges) -> None:
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
+        """The metrics of all workers, for Prometheus."""
         return Response(metrics.exposition() + gauges.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 

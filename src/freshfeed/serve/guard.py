@@ -10,11 +10,12 @@ from fastapi import HTTPException
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from freshfeed.config.serving import Serve
 from freshfeed.serve import metrics
 
 PROBES = ("/healthz", "/readyz")
 INTAKE = ("/v1/events", "/v1/items", "/v1/users")
-ADMIN = "/v1/admin/"
+ADMIN, CONSOLE = "/v1/admin/", "/v1/console/"
 MAX_BODY, MAX_INTAKE_BODY = 2**20, 10 * 2**20
 
 
@@ -27,10 +28,13 @@ def is_loopback(host: str) -> bool:
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, admin_key: str, paths: Collection[str], is_ready: Callable[[], bool]
+        self, app: ASGIApp, config: Serve, admin_key: str, paths: Collection[str], is_ready: Callable[[], bool]
     ) -> None:
         self._app, self._paths, self._is_ready = app, paths, is_ready
-        self._api_key, self._admin_key = api_key and api_key.encode(), admin_key.encode()
+        self._api_key = config.api_key.get_secret_value().encode() if config.api_key else None
+        self._admin_key = admin_key.encode()
+        # With no key set, the console's pages are as open as the feed: to this machine alone.
+        self._for_admins = (ADMIN, CONSOLE) if config.has_key else (ADMIN,)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in PROBES:
@@ -70,7 +74,8 @@ class Guard:
         # Without a key, a page could point its own domain at 127.0.0.1 and so count as the same origin.
         if not self._api_key and not _names_loopback(host):
             raise HTTPException(403, "Without serve.api_key, the Host header must be localhost or a loopback address.")
-        name, key = ("serve.admin_key", self._admin_key) if path.startswith(ADMIN) else ("serve.api_key", self._api_key)
+        is_admins = path.startswith(self._for_admins)
+        name, key = ("serve.admin_key", self._admin_key) if is_admins else ("serve.api_key", self._api_key)
         if key and not compare_digest(
             headers.get(b"x-api-key") or headers.get(b"authorization", b"").partition(b" ")[2], key
         ):

@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.multiprocess import MultiProcessCollector
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the library reads it on import
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.05, 0.1, 0.25, 1, 5)
+SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.05, 0.1, 0.25, 1, 5)
 
-REQUEST_SECONDS = Histogram("freshfeed_request_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS)
-STAGE_SECONDS = Histogram("freshfeed_stage_seconds", "Time per stage of a page.", ["stage"], buckets=_SECONDS)
+REQUEST_SECONDS = Histogram("freshfeed_request_seconds", "Time to answer.", ["route", "status"], buckets=SECONDS)
+STAGE_SECONDS = Histogram("freshfeed_stage_seconds", "Time per stage of a page.", ["stage"], buckets=SECONDS)
 PAGES = Counter("freshfeed_pages", "Pages served.", ["fallback", "degraded", "narrowed"])
 SOURCE_ITEMS = Counter("freshfeed_source_items", "Candidates that a source brought.", ["source"])
 SOURCES_SKIPPED = Counter("freshfeed_sources_skipped", "Sources that a page went without.", ["source", "reason"])

@@ -5,20 +5,24 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
+from functools import partial
 from multiprocessing import resource_tracker
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
 from freshfeed.feed.plans import Plans
 from freshfeed.models.extra import TO_SERVE, require
-from freshfeed.serve.admin_key import admin_key, announce_console, key_file
+from freshfeed.serve.admin_key import admin_key, announce_console, key_file, url_of
 from freshfeed.serve.guard import is_loopback
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.loader import Loader
 from freshfeed.serve.metrics import FOLDER_VARIABLE
+from freshfeed.serve.traffic import Traffic
 from freshfeed.serve.warm_up import warm_up
 from freshfeed.serve.wiring import Wiring
 from freshfeed.services.kafka_server import open_log
@@ -36,8 +40,8 @@ _LOGGING = {
 }
 
 
-def serve(settings: Settings, say: Say) -> None:
-    """Until SIGTERM or SIGINT, after which open requests are finished."""
+def serve(settings: Settings, create_app: Callable[[Wiring], ASGIApp], say: Say) -> None:
+    """Until SIGTERM or SIGINT, after which open requests are finished. Each worker calls `create_app`."""
     config = settings.serve
     _check(settings)
     with _listen(config.host, config.port) as listener, running_folder(settings.home, "serve") as folder:
@@ -48,9 +52,8 @@ def serve(settings: Settings, say: Say) -> None:
         wiring = Wiring(settings, folder, log, store.url, admin_key(settings), os.getpid())
         if not config.admin_key:
             say(f"The key for admin calls is in {key_file(settings)}")
-        supervisor = Multiprocess(_uvicorn_config(wiring), [listener])
-        host, port = listener.getsockname()[:2]
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        supervisor = Multiprocess(_uvicorn_config(partial(create_app, wiring), config.workers), [listener])
+        address = url_of(*listener.getsockname()[:2])
         failed = threading.Event()
 
         def announce() -> None:
@@ -65,6 +68,7 @@ def serve(settings: Settings, say: Say) -> None:
             supervisor.should_exit.set()
 
         threading.Thread(target=announce, daemon=True).start()
+        threading.Thread(target=Traffic(folder).run, args=[loader.stopping], daemon=True).start()
         loading = threading.Thread(target=loader.run, args=[warm_up, fail], daemon=True)
         loading.start()
         # Ctrl-C reaches the whole process group, and would kill workers that are still importing. They inherit this
@@ -104,11 +108,11 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _uvicorn_config(wiring: Wiring) -> uvicorn.Config:
+def _uvicorn_config(create_app: Callable[[], ASGIApp], workers: int) -> uvicorn.Config:
     return uvicorn.Config(
-        wiring.create_app,
+        create_app,
         factory=True,
-        workers=wiring.settings.serve.workers,
+        workers=workers,
         log_config=_LOGGING,
         access_log=False,
         proxy_headers=False,

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from starlette.types import ASGIApp
-
 from freshfeed.config import Settings
 from freshfeed.eventlog import Log
 
@@ -17,8 +15,3 @@ class Wiring:
     redis_url: str = field(repr=False)
     admin_key: str = field(repr=False)
     loader_pid: int
-
-    def create_app(self) -> ASGIApp:
-        from freshfeed.serve.app import create_app
-
-        return create_app(self)

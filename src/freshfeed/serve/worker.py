@@ -25,16 +25,23 @@ from freshfeed.store import Store
 class Worker:
     def __init__(self, wiring: Wiring) -> None:
         settings = wiring.settings
-        self._wiring, self.is_ready = wiring, False
+        self.wiring, self.is_ready = wiring, False
         store, plans = Store(wiring.redis_url, settings.redis.prefix), Plans(settings)
-        self._sessions = Sessions(plans.networks)
+        self.store, self.plans, self._sessions = store, plans, Sessions(plans.networks)
         self.viewer = shared.Viewer(wiring.folder, settings, plans.features.columns, self._sessions)
-        self._link = RedisLink(wiring.redis_url, settings.serve.redis_timeout_ms / 1000, metrics.REDIS_FAILURES.inc)
+        self.link = RedisLink(wiring.redis_url, settings.serve.redis_timeout_ms / 1000, metrics.REDIS_FAILURES.inc)
         self._producers, self._load = Producers(wiring.log), Load(settings.serve.busy_ms / 1000)
-        people = People(self._link, store, settings)
-        self.answers = Answers(plans, people, self._link, store, self._producers, self._load)
-        users = UserWrites(self._link, people.journals, store.prefix)
+        people = self._new_people()
+        self.answers = Answers(plans, people, self.link, store, self._producers, self._load)
+        users = UserWrites(self.link, people.journals, store.prefix)
         self.intake = Intake(settings, plans, self.viewer, self._producers, people, users)
+
+    def onlooker(self) -> Answers:
+        """For one look at a user. It has no copies of users, so it mends nothing in Redis and evicts none."""
+        return Answers(self.plans, self._new_people(), self.link, self.store, self._producers, self._load)
+
+    def _new_people(self) -> People:
+        return People(self.link, self.store, self.wiring.settings, lambda user: user in self.viewer.view().forgotten)
 
     @asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
@@ -43,7 +50,7 @@ class Worker:
             yield
             for task in tasks:
                 task.cancel()
-        await self._link.close()
+        await self.link.close()
         self._producers.close()
 
     async def _start(self) -> None:
@@ -56,12 +63,12 @@ class Worker:
         gc.freeze()
         gc.set_threshold(700, 10, 10_000)
         self.is_ready = True
-        (self._wiring.folder / f"ready-{os.getpid()}").touch()
+        (self.wiring.folder / f"ready-{os.getpid()}").touch()
         await self._load.watch()
 
     async def _watch_loader(self) -> None:
         """A worker that outlived its loader would miss every takedown."""
-        while os.getppid() == self._wiring.loader_pid:
+        while os.getppid() == self.wiring.loader_pid:
             await asyncio.sleep(0.2)
         self.is_ready = False
         signal.raise_signal(signal.SIGTERM)
