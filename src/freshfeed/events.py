@@ -167,7 +167,26 @@ LABELS = Kind(
         Field("pair", Form.TEXT),
     ),
 )
-KINDS = {"labels": LABELS, "events": EVENTS, "items": ITEMS, "users": USERS, "candidates": RECOMMENDATIONS}
+# Who is in which arm of a team's own experiment, and from when.
+ASSIGNMENTS = Kind(
+    "assignments",
+    (
+        Field("user_id", Form.ID, f"{_USER} unit_id subject_id"),
+        Field("experiment", Form.TEXT, "experiment_name experiment_key experiment_id exp exp_id test_name test"),
+        Field(
+            "arm",
+            Form.TEXT,
+            "arm_name variant variant_name variation variation_name variant_id variation_id arm_id group test_group "
+            "ab_group experiment_group treatment bucket",
+        ),
+        Field(
+            "time",
+            Form.TIME,
+            "exposed_at exposure_time first_exposure assigned_at assigned enrolled_at timestamp ts datetime date",
+        ),
+    ),
+)
+KINDS = {kind.name: kind for kind in (LABELS, EVENTS, ITEMS, USERS, ASSIGNMENTS)} | {"candidates": RECOMMENDATIONS}
 
 
 # What Redis holds of an item, and the version that it stands under until one is published.

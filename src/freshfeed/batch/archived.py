@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 
 from pyspark.sql import functions as F
 
+from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import TIMEOUT_SECONDS, Log, Position, Topic
 from freshfeed.lake import ARCHIVED, Lake
 from freshfeed.services.backlog import Backlog
+from freshfeed.services.kafka_server import has_log, open_log
 
 
 def archived(lake: Lake) -> dict[Topic, Position]:
@@ -32,6 +35,13 @@ def archived_until(lake: Lake, log: Log, topics: Iterable[Topic]) -> float:
     if (behind := backlog.seconds(backlog.unread(done, topics))) is None:
         raise FreshfeedError("Kafka did not say how far the archive is behind.")
     return now - behind
+
+
+def complete_until(lake: Lake, settings: Settings) -> datetime:
+    """How far the lake has all events and pages. An archive that lags must not look like users who stayed away."""
+    if not has_log(settings):
+        return datetime.now(UTC)
+    return datetime.fromtimestamp(archived_until(lake, open_log(settings), (Topic.EVENTS, Topic.SERVED)), UTC)
 
 
 def record_archived(lake: Lake, positions: Mapping[Topic, Position]) -> None:

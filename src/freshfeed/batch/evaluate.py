@@ -1,6 +1,6 @@
 """Offline evaluation: build from the training events with the nightly transforms, and score on the test events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from functools import partial
@@ -18,7 +18,7 @@ from freshfeed.batch.night import owners_of
 from freshfeed.config import Popular, Settings
 from freshfeed.config.inputs import Input
 from freshfeed.errors import FreshfeedError
-from freshfeed.evaluation import METRICS, user_metrics
+from freshfeed.evaluation import METRICS, user_metrics, with_only
 from freshfeed.events import RECOMMENDATIONS
 from freshfeed.frames import flat, utc_day
 from freshfeed.ingest.tables import read_input
@@ -48,17 +48,21 @@ def evaluate(
     other: DataFrame | None = None,
     served: DataFrame | None = None,
     labels: DataFrame | None = None,
+    alone: Sequence[str] = (),
 ) -> dict[str, Scores]:
     """Metrics at k for `feed`, for `popular`, and for `other`, another system's recommendations, if given.
 
-    A user's relevant items are their positives in `test` that they had not met in `train`.
+    A user's relevant items are their positives in `test` that they had not met in `train`. Each of the lists
+    named in `alone` is also scored by itself, as `list NAME`.
     """
+    singles = {f"list {name}": with_only(settings, name) for name in alone}
     data = Prepared.of(train, test, settings, items, users, served, labels)
-    used = [name for name, each in settings.lists.items() if each.weight]
+    used = [name for name, each in settings.lists.items() if each.weight or name in alone]
     lists = every_list(data.material, data.settings, used).rows.localCheckpoint()
     people = data.people(lists).localCheckpoint()
+    popular = data.popular(settings.popular).localCheckpoint() if alone else data.popular(settings.popular)
     recommenders = {
-        "feed": top_n(people, lists, data.popular(settings.popular), settings, k),
+        **{name: top_n(people, lists, popular, each, k) for name, each in ({"feed": settings} | singles).items()},
         "popular": _most_popular(item_stats(data.material.feedback, settings.popular, data.material.day), people, k),
     }
     if other is not None:

@@ -9,9 +9,8 @@ import typer
 from freshfeed.cli.file_options import reads_files
 from freshfeed.cli.importing import staging
 from freshfeed.cli.shell import AsJson, instant_of, print_json, print_table, say, spark_for, step
-from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.evaluation import METRICS
+from freshfeed.evaluation import METRICS, with_only
 from freshfeed.events import EVENTS, RECOMMENDATIONS
 from freshfeed.feed import MAX_ITEMS
 from freshfeed.ingest.options import FileOptions
@@ -32,7 +31,7 @@ def evaluate(
     """Score top-N recommendations, beside the most-popular baseline. Nothing is stored or published."""
     if bool(train) != bool(test) or bool(train) == bool(cut):
         raise FreshfeedError("Give either --train FILE and --test FILE, or --cut TIME.")
-    settings = _only(context.obj.settings, list_name) if list_name else context.obj.settings
+    settings = with_only(context.obj.settings, list_name) if list_name else context.obj.settings
     instant = instant_of(cut, "--cut") if cut else None
     other_file = Path(other) if other and Path(other).exists() and not Path(other, "_delta_log").exists() else None
     files = {
@@ -59,9 +58,8 @@ def evaluate(
         if other and not other_file:
             raw, mapping = job.read_recommendations(spark, other)
             frames["other"] = importer.valid_rows(raw, RECOMMENDATIONS, mapping, say)
-        scores = job.evaluate(
-            settings=settings, k=k, **frames, **(job.split_lake(spark, settings, instant) if instant else {})
-        )
+        frames |= job.split_lake(spark, settings, instant) if instant else {}
+        scores = job.evaluate(settings=settings, k=k, alone=(), **frames)
     if as_json:
         print_json(scores)
         return
@@ -70,12 +68,3 @@ def evaluate(
         [f"at {k}", *names], [[name, *(f"{each[metric]:.4f}" for metric in names)] for name, each in scores.items()]
     )
     print(f"{scores['feed']['users']:,} users scored; {scores['feed']['skipped_users']:,} with no test item skipped.")
-
-
-def _only(settings: Settings, name: str) -> Settings:
-    if name not in settings.lists:
-        raise FreshfeedError(f"The config has no list {name!r}. It has: {', '.join(settings.lists)}.")
-    lists = {each: config.model_copy(update={"weight": float(each == name)}) for each, config in settings.lists.items()}
-    return settings.model_copy(
-        update={"lists": lists, "recommend": settings.recommend.model_copy(update={"popular": 0})}
-    )

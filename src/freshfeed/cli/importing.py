@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,7 +14,7 @@ from freshfeed.cli.file_options import reads_files
 from freshfeed.cli.shell import AsJson, alone, print_json, print_table, printable, say, spark_for, step
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.events import EVENTS, KINDS, Kind
+from freshfeed.events import ASSIGNMENTS, EVENTS, KINDS, Kind
 from freshfeed.ingest.options import FileOptions
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ BRIEF_ROWS = 100_000
 @reads_files
 def import_records(
     context: typer.Context,
-    what: Literal["events", "items", "users", "labels"],
+    what: Literal["events", "items", "users", "labels", "assignments"],
     options: FileOptions,
     files: Annotated[
         list[Path] | None, typer.Argument(help="CSV, TSV, JSON Lines or Parquet files, or folders.")
@@ -38,11 +39,12 @@ def import_records(
     first: Annotated[datetime | None, typer.Option("--from", formats=DAY, help="The input's first day.")] = None,
     last: Annotated[datetime | None, typer.Option("--to", formats=DAY, help="The input's last day.")] = None,
     sample_users: Annotated[float | None, typer.Option(min=0, max=1, help="Keep this share of users, whole.")] = None,
+    experiment: Annotated[str | None, typer.Option(metavar="NAME", help="The experiment of every assignment.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the mapping, times and rejects only.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Read events, items, users or labelled pairs into the lake. Importing twice changes nothing."""
-    settings, kind = context.obj.settings, KINDS[what]
+    """Read events, items, users, labelled pairs or assignments into the lake. Importing twice changes nothing."""
+    settings, kind, options = context.obj.settings, KINDS[what], replace(options, experiment=experiment)
     if bool(files) == bool(source) or (source and options != FileOptions()) or (files and (first or last)):
         raise FreshfeedError("Give either files with their options, or --input NAME with --from and --to.")
     if source and (source not in settings.inputs or settings.inputs[source].kind != what):
@@ -142,4 +144,4 @@ def print_summary(summary: "Summary", kind: Kind, dry_run: bool = False) -> None
         print("A dry run: nothing was stored.")
     else:
         kept = "; the rejected rows are in the quarantine table" if summary.rejected else ""
-        print(f"Stored {summary.stored:,} {'new ' if kind.name == 'events' else ''}{kind.name}{kept}.")
+        print(f"Stored {summary.stored:,} {'new ' if kind in (EVENTS, ASSIGNMENTS) else ''}{kind.name}{kept}.")

@@ -145,6 +145,11 @@ class Experiment(Section):
     layer: Name | None = Field(None, description="Experiments of one layer share no user. Unset: its own name.")
     scenes: list[Name] | None = Field(None, description="Where it runs. Unset: everywhere.")
 
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of the arms that take users. An experiment with none is not running."""
+        return {name: arm.share for name, arm in self.arms.items() if arm.share}
+
 
 class Order(Section):
     popularity: NonNegativeFloat = Field(1, description="Power on 1 + popularity.")

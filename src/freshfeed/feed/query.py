@@ -70,4 +70,5 @@ class Query:
     # For a later page of a cursor: how many items came before it, and the hashes of the last few.
     offset: int = 0
     tail: Keys = field(default_factory=lambda: NO_KEYS)
+    forced: tuple[str, ...] = ()  # the experiments whose arm the request named
     width: float = 1  # the share of each quota, and of the fine rank, that the load allows

@@ -12,7 +12,7 @@ from typing import Any
 import duckdb
 
 from freshfeed.errors import FreshfeedError
-from freshfeed.events import EVENTS, Form, Kind
+from freshfeed.events import ASSIGNMENTS, EVENTS, Form, Kind
 from freshfeed.ingest.layout import Layout, list_files, prepare
 from freshfeed.ingest.options import FLAG, UNITS, FileOptions, check_fields, map_columns, parts, plain, unused
 from freshfeed.ingest.sources import Source, open_source
@@ -66,8 +66,12 @@ def stage(paths: list[Path], kind: Kind, options: FileOptions, types: Collection
 
 def _check(options: FileOptions, kind: Kind, types: Collection[str]) -> None:
     check_fields(kind, [*options.mapping, *options.units])
-    if kind is not EVENTS and (options.type or options.time or options.flags or options.renames):
-        raise FreshfeedError("--type, --time, --flag and --rename are for events only.")
+    if kind is not EVENTS and (options.type or options.flags or options.renames):
+        raise FreshfeedError("--type, --flag and --rename are for events only.")
+    if options.time and "time" not in kind.forms:
+        raise FreshfeedError("--time is for events and assignments only.")
+    if options.experiment and kind is not ASSIGNMENTS:
+        raise FreshfeedError("--experiment is for assignments only.")
     for name in filter(None, [options.type, *options.flags, *options.renames.values()]):
         if name not in types:
             raise FreshfeedError(
@@ -103,7 +107,9 @@ class _Group:
 
     def write(self, output: str, copies: dict[str, Path], types: Collection[str]) -> dict[str, str]:
         """Stage the rows, and return the mapping."""
-        constants = self._constants(types) if self.kind is EVENTS else {}
+        if self.kind is ASSIGNMENTS and "time" not in {*self.found, *self.options.constants, *self.options.mapping}:
+            self._refuse_unmapped("time", _LOOKS_LIKE_TIME, "--time 2024-01-31")
+        constants = self._constants(types) if self.kind is EVENTS else self.options.constants
         cells = self._load(constants)
         self.database.execute("CREATE TABLE files (_file VARCHAR, _source VARCHAR)")
         names = [os.fsencode(file.resolve()).decode(errors="replace") for file in copies.values()]

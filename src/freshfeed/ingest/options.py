@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from freshfeed.errors import FreshfeedError
-from freshfeed.events import EVENTS, LABELS, Form, Kind
+from freshfeed.events import ASSIGNMENTS, EVENTS, LABELS, Form, Kind
 
 FLAG = "flag:"  # starts the name of a column that is true where its row is also an event of that type
 UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "days": 86_400.0}
@@ -19,6 +19,7 @@ class FileOptions:
     flags: Mapping[str, str] = field(default_factory=dict)  # event type -> column
     type: str | None = None
     time: str | None = None
+    experiment: str | None = None
     renames: Mapping[str, str] = field(default_factory=dict)  # the file's event type -> ours
     units: Mapping[str, str] = field(default_factory=dict)
     columns: Sequence[str] = ()
@@ -29,6 +30,12 @@ class FileOptions:
     date_order: str | None = None
     decimal: str | None = None
     timezone: str | None = None
+
+    @property
+    def constants(self) -> dict[str, str]:
+        """The fields that have one value for every row."""
+        given = {"type": self.type, "time": self.time, "experiment": self.experiment}
+        return {name: value for name, value in given.items() if value}
 
 
 @cache
@@ -82,6 +89,7 @@ def missing_fields(kind: Kind, found: Mapping[str, str]) -> list[str]:
     if "item_id" in kind.forms and kind.key != "item_id" and not (kind is EVENTS and {"query", "author_id"} & {*found}):
         needed.append("item_id")
     needed += ["other_id", "relevant"] if kind is LABELS else []
+    needed += ["arm", "experiment"] if kind is ASSIGNMENTS else []
     return [name for name in needed if name not in found]
 
 
@@ -100,10 +108,15 @@ def map_columns(kind: Kind, columns: Sequence[str], options: FileOptions) -> dic
     for name, column in given.items():
         if column and not parts(columns, column):
             raise FreshfeedError(f"There is no column {column!r} for {name.removeprefix(FLAG)}. {_listing(columns)}")
-    fixed = {name: "" for name, value in [("type", options.type), ("time", options.time)] if value}
+    fixed = dict.fromkeys(options.constants, "")
     found = usual_columns(kind, columns, {**options.mapping, **fixed})
     found |= {name: column for name, column in given.items() if column and name not in fixed}
-    if missing := missing_fields(kind, found):
+    if missing := missing_fields(kind, found | fixed):
+        if missing == ["experiment"]:
+            raise FreshfeedError(
+                f"No column is known as experiment. {_listing(columns)} Name it with --map experiment=COLUMN, "
+                "or give every row one experiment with --experiment NAME."
+            )
         guess = difflib.get_close_matches(missing[0], [c for c in columns if c not in found.values()], 1, cutoff=0.3)
         raise FreshfeedError(
             f"No column is known as {missing[0]}. {_listing(columns)} Name it with --map {missing[0]}="

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from freshfeed.events import (
+    ASSIGNMENTS,
     CLOCK_SLACK,
     EVENTS,
     EXPECTED,
@@ -157,7 +158,13 @@ def _broken_rules(kind: Kind, present: Collection[str], types: Collection[str], 
         return F.col(name).isNull() if name in present else F.lit(True)
 
     needed = [kind.key, "type", "time"] if kind is EVENTS else [kind.key, "item_id", "other_id", "time"]
+    if kind is ASSIGNMENTS:
+        needed.remove("time")
     rules = [F.when(absent(name), f"no {name}") for name in needed if name in kind.forms]
+    if kind is ASSIGNMENTS:
+        for name in ("experiment", "arm"):
+            rules.append(F.when(absent(name) | (F.trim(name) == ""), f"no {name}"))
+            rules.append(F.when(F.length(name) > MAX_ID_LENGTH, f"{name} is longer than {MAX_ID_LENGTH} characters"))
     # A time far ahead would count as fresh, or pin an item's fields, for years.
     latest = int((now + CLOCK_SLACK).timestamp())
     stamps = [name for name in ("time", "updated_at") if name in present]

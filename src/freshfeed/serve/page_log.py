@@ -32,6 +32,8 @@ def record_of(answer: Json, route: str, query: Query) -> bytes:
         "scene": query.scene,
         "items": items,
     }
+    if query.forced:
+        record["forced"] = query.forced
     return orjson.dumps(record, option=orjson.OPT_UTC_Z)
 
 

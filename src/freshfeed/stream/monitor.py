@@ -1,16 +1,15 @@
 """The monitoring check in the stream: when it runs, and the report that it leaves in the lake."""
 
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from freshfeed.batch.archived import archived_until
+from freshfeed.batch.archived import complete_until
 from freshfeed.batch.session import cause_of
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
-from freshfeed.eventlog import Topic
 from freshfeed.feed.plans import Plans
 from freshfeed.lake import EVENTS, MONITORING, SAMPLES, SERVED, Lake
 from freshfeed.models.files import read_served
@@ -20,7 +19,6 @@ from freshfeed.monitoring.faults import faults
 from freshfeed.monitoring.report import Model, Report
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.monitored import last_report
-from freshfeed.services.kafka_server import has_log, open_log
 from freshfeed.stream.windows import Windows
 
 
@@ -54,7 +52,8 @@ class Monitor:
             return
         tables = [each and each.name for each in (self._reader.open(table.name) for table in (EVENTS, SERVED, SAMPLES))]
         if (any(tables) or self._model) and (tables, self._model) != self._seen:
-            self.check(self._complete_until())
+            grace = timedelta(seconds=self._settings.samples.grace_seconds)
+            self.check(complete_until(self._lake, self._settings) - grace)
             self._seen, self._problem = (tables, self._model), ""
         self._checked_at = time.monotonic()
 
@@ -73,13 +72,6 @@ class Monitor:
                 refused = str(error)
             self._model = Model(version=version, origin=ranker.card.origin, refused=refused)
             self._ranker = None if refused else ranker
-
-    def _complete_until(self) -> datetime:
-        """An archive that lags must not look like tracking that has stopped."""
-        until = time.time()
-        if has_log(self._settings):
-            until = archived_until(self._lake, open_log(self._settings), (Topic.EVENTS, Topic.SERVED))
-        return datetime.fromtimestamp(until, UTC) - timedelta(seconds=self._settings.samples.grace_seconds)
 
     def check(self, end: datetime) -> Report:
         """Measure the window that ends then, and store the report."""
