@@ -24,8 +24,10 @@ _ACTIONS = {
 
 
 def user_page(scope: Scope, needs: dict[str, list[str]], item_id: str | None) -> Json:
+    """It explains this item, or else the first of the feed."""
     showing, query, items = Showing(scope, needs), scope.query, scope.world.items
     person, plan, model = query.person, query.plan, scope.world.model_of(query.plan)
+    item_id = item_id or next((each["item_id"] for each in showing.page.items), None)
     return {
         "owner": person.ids[-1] if len(person.ids) > 1 else None,
         "is_known": bool(

@@ -14,6 +14,8 @@ from prometheus_client.core import GaugeMetricFamily
 
 from freshfeed.config import Settings
 from freshfeed.monitoring.report import Report
+from freshfeed.serve.lake_reader import LakeReader
+from freshfeed.serve.monitored import last_report
 
 FRESH_SECONDS = 5
 _OF_ROWS = {
@@ -51,10 +53,6 @@ class Gauges:
         return text
 
     def _read(self) -> None:
-        # A worker that is never scraped does without delta-rs and its memory.
-        from freshfeed.serve.lake_reader import LakeReader
-        from freshfeed.serve.monitored import last_report
-
         try:
             report, draft = last_report(LakeReader(self._settings)), self._file.with_suffix(f".{os.getpid()}")
             draft.write_bytes(generate_latest(_Collector(report)) if report else b"")

@@ -16,6 +16,7 @@ from freshfeed.serve import metrics
 PROBES = ("/healthz", "/readyz")
 INTAKE = ("/v1/events", "/v1/items", "/v1/users")
 ADMIN, CONSOLE = "/v1/admin/", "/v1/console/"
+HEALTH = (f"{CONSOLE}status", f"{CONSOLE}traffic")  # which may tell why the server is not ready
 MAX_BODY, MAX_INTAKE_BODY = 2**20, 10 * 2**20
 
 
@@ -84,7 +85,7 @@ class Guard:
             raise _too_large(limit)
         if scope["method"] == "POST" and not headers.get(b"content-type", b"").lower().startswith(b"application/json"):
             raise HTTPException(415, "Send JSON, with the header `Content-Type: application/json`.")
-        if path.startswith("/v1/") and not self._is_ready():
+        if path.startswith("/v1/") and not self._is_ready() and path not in HEALTH:
             raise HTTPException(503, "The server is still loading; see /readyz.", {"Retry-After": "1"})
 
 

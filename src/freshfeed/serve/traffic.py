@@ -1,5 +1,6 @@
 """The last hour of this host's traffic. The main process reads it off the workers' metrics, and leaves it in a file."""
 
+import struct
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -29,7 +30,7 @@ class Traffic:
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.wait(TICK_SECONDS):
-            with suppress(OSError):  # a full disk, or the folder going away at the end
+            with suppress(OSError, struct.error):  # a full disk, or a file that a worker is only just making
                 self.record(time.time())
 
     def record(self, now: float) -> None:

@@ -29,9 +29,11 @@ async function call(method, path, params, body) {
   if (key && !keys.get(key)) throw new NeedsKey(key);
   // A header holds bytes, and the server compares those of UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(keys.get(key)))}`;
-  const response = await fetch(`v1/${path}${queryOf(params)}`, { method, headers, body: JSON.stringify(body) }).catch(() => {
-    throw new Error("The server does not answer.");
-  });
+  const response = await fetch(`v1/${path}${queryOf(params)}`, { method, headers, body: JSON.stringify(body) }).catch(
+    () => {
+      throw new Error("The server does not answer.");
+    },
+  );
   if (response.status === 401 && key) {
     keys.drop(key);
     throw new NeedsKey(key, true);

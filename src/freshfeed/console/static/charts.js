@@ -19,7 +19,8 @@ export const stretch = (name, from, to, attributes = {}) =>
 
 export const mark = (name, at, title) => h(`i.${name}`, { title, style: { left: `${at}%` } });
 
-export const row = (label, marks, text) => h(".bar-row", h("span.clip", label), h(".track", marks), h("span.figure", text));
+export const row = (label, marks, text) =>
+  h(".bar-row", h("span.clip", label), h(".track", marks), h("span.figure", text));
 
 /** Rows of `label`, `value`, and perhaps `text`, `tone`, and a `tick` to compare with. */
 export function bars(rows, format = number, reach = 0) {
@@ -28,7 +29,10 @@ export function bars(rows, format = number, reach = 0) {
     stretch(`bar.${tone}`, at(0), at(value ?? 0)),
     Number.isFinite(tick) && mark("tick", at(tick)),
   ];
-  return h(".bars", rows.map((each) => row(each.label, marks(each), each.text ?? format(each.value))));
+  return h(
+    ".bars",
+    rows.map((each) => row(each.label, marks(each), each.text ?? format(each.value))),
+  );
 }
 
 /** Rows of `label`, `value`, `low`, `high`, `text` and `tone`, around a line at `zero`. */
@@ -39,7 +43,10 @@ export function intervals(rows, zero) {
     low != null && high != null && stretch(`whisker.${tone}`, at(low), at(high)),
     value != null && mark(`dot.${tone}`, at(value)),
   ];
-  return h(".bars.tall", rows.map((each) => row(each.label, marks(each), each.text)));
+  return h(
+    ".bars.tall",
+    rows.map((each) => row(each.label, marks(each), each.text)),
+  );
 }
 
 /** Rows of `label`, `text`, and either a `total` from 0 or a `change` from the row before. */
@@ -48,12 +55,19 @@ export function waterfall(rows) {
   const ends = rows.map((each) => ("total" in each ? [0, (level = each.total)] : [level, (level += each.change)]));
   const at = scaleOf(ends.flat());
   const tone = (each) => ("total" in each ? "muted" : each.change < 0 ? "bad" : "");
-  return h(".bars", rows.map((each, place) => row(each.label, stretch(`bar.${tone(each)}`, ...ends[place].map(at)), each.text)));
+  return h(
+    ".bars",
+    rows.map((each, place) => row(each.label, stretch(`bar.${tone(each)}`, ...ends[place].map(at)), each.text)),
+  );
 }
 
 /** `series` have a `name` and a value or null for each of `times`. `turns` are times with a text. */
 export function lines(title, times, series, { format = number, turns = [], least = 0 } = {}) {
-  const plot = h(".plot", { tabindex: 0, role: "img", "aria-label": `${title}. The arrow keys step through the times.` });
+  const plot = h(".plot", {
+    tabindex: 0,
+    role: "img",
+    "aria-label": `${title}. The arrow keys step through the times.`,
+  });
   const legend = h(".legend");
   const cursor = svg("line.cursor", { y1: TOP, y2: HEIGHT - BOTTOM });
   const known = series.flatMap((each) => each.values).filter(Number.isFinite);
@@ -62,21 +76,30 @@ export function lines(title, times, series, { format = number, turns = [], least
   const last = times.length - 1;
   const y = (value) => HEIGHT - BOTTOM - (up(value) / 100) * (HEIGHT - TOP - BOTTOM);
   const x = (time) => LEFT + (across(time) / 100) * (plot.clientWidth - LEFT - RIGHT);
-  const clock = (time) => new Date(1000 * time).toISOString().slice(...clockDigits(times[last] - times[0])).replace("T", " ");
+  const clock = (time) =>
+    new Date(1000 * time)
+      .toISOString()
+      .slice(...clockDigits(times[last] - times[0]))
+      .replace("T", " ");
   let current = last;
 
   function point(place) {
     current = Math.max(0, Math.min(place ?? last, last));
     cursor.setAttribute("transform", `translate(${x(times[current])})`);
     cursor.setAttribute("visibility", place == null ? "hidden" : "visible");
-    const entry = (each, at) => h("span", h("i.key", { style: colour(at) }), each.name, h("b", format(each.values[current])));
+    const entry = (each, at) =>
+      h("span", h("i.key", { style: colour(at) }), each.name, h("b", format(each.values[current])));
     legend.replaceChildren(...series.map(entry), h("span.note", `at ${clock(times[current])} UTC`));
   }
 
   function draw() {
     const shares = last ? (plot.clientWidth < 420 ? [0, 0.5, 1] : [0, 0.25, 0.5, 0.75, 1]) : [0];
     const path = (values) =>
-      values.map((value, at) => (value == null ? "" : `${values[at - 1] == null ? "M" : "L"}${x(times[at])} ${y(value)}h0.01`)).join("");
+      values
+        .map((value, at) =>
+          value == null ? "" : `${values[at - 1] == null ? "M" : "L"}${x(times[at])} ${y(value)}h0.01`,
+        )
+        .join("");
     plot.replaceChildren(
       svg(
         "svg",
@@ -87,7 +110,11 @@ export function lines(title, times, series, { format = number, turns = [], least
         ]),
         shares.map((share) => {
           const time = times[0] + share * (times[last] - times[0]);
-          return svg("text", { x: x(time), y: HEIGHT - 5, "text-anchor": { 0: "start", 1: "end" }[share] ?? "middle" }, clock(time));
+          return svg(
+            "text",
+            { x: x(time), y: HEIGHT - 5, "text-anchor": { 0: "start", 1: "end" }[share] ?? "middle" },
+            clock(time),
+          );
         }),
         turns.map(({ time, text }) => [
           svg("line.turn", { x1: x(time), x2: x(time), y1: TOP, y2: HEIGHT - BOTTOM }),

@@ -1,7 +1,10 @@
 // Numbers and times as text. What is not known is a dash, never 0.
 
 const UNKNOWN = "–";
-const known = (format) => (value, ...more) => (Number.isFinite(value) ? format(value, ...more) : UNKNOWN);
+const known =
+  (format) =>
+  (value, ...more) =>
+    Number.isFinite(value) ? format(value, ...more) : UNKNOWN;
 const minus = (text) => text.replace("-", "−");
 
 export const count = known((value) => Math.round(value).toLocaleString("en"));
@@ -14,6 +17,8 @@ export const percent = known((share) => `${number(100 * share)}%`);
 export const milliseconds = known((value) => `${number(value)} ms`);
 export const signed = (format) => (value) => (value > 0 ? "+" : "") + format(value);
 export const fixed = (digits) => known((value) => minus(value.toFixed(digits)));
+/** A format with as many decimals for each value as give the largest three digits. */
+export const toScale = (values) => fixed(Math.max(2 - Math.floor(Math.log10(Math.max(...values, 1e-9))), 2));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export const span = known((seconds) => {

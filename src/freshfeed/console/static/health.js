@@ -28,7 +28,9 @@ function verdict({ healthy, problems, alerts }) {
   if (healthy) return notice("good", "All parts are well, and no alert is open.");
   const others = problems.filter((text) => text !== "An alert is open." && !alerts.some((each) => each.text === text));
   return [
-    alerts.map((each) => notice("bad", h("strong", "Alert "), each.text, h("span.note", ` Opened ${ago(each.since)}.`))),
+    alerts.map((each) =>
+      notice("bad", h("strong", "Alert "), each.text, h("span.note", ` Opened ${ago(each.since)}.`)),
+    ),
     others.map((text) => notice("warn", text)),
   ];
 }
@@ -40,7 +42,12 @@ function trafficStats(traffic) {
     stat("Pages a second", number(pages / seconds), period),
     stat("Events a second", number(events / seconds), period),
     stat("Median page", milliseconds(feed?.p50), `99%: ${milliseconds(feed?.p99)}`),
-    stat("Degraded pages", percent(degraded / pages), traffic ? plural(errors, "failed request") : period, degraded || errors ? "bad" : ""),
+    stat(
+      "Degraded pages",
+      percent(degraded / pages),
+      traffic ? plural(errors, "failed request") : period,
+      degraded || errors ? "bad" : "",
+    ),
   ];
 }
 
@@ -53,8 +60,16 @@ function lagStats({ lag, published }) {
 
 function over(title, traffic, names, options) {
   if (!traffic) return empty("Nothing measured yet", "The first figures come some seconds after the server starts.");
-  const series = Object.entries(names).map(([key, name]) => ({ name, values: traffic.points.map((each) => each[key]) }));
-  return lines(title, traffic.points.map((each) => each.time), series, options);
+  const series = Object.entries(names).map(([key, name]) => ({
+    name,
+    values: traffic.points.map((each) => each[key]),
+  }));
+  return lines(
+    title,
+    traffic.points.map((each) => each.time),
+    series,
+    options,
+  );
 }
 
 function throughput(traffic) {
@@ -89,7 +104,12 @@ function lag({ inputs }) {
   return card(
     "Lag",
     "Seconds behind Kafka, while this page is open",
-    lines("Lag", lags.map((each) => each.time), series, { format: span, least: 1 }),
+    lines(
+      "Lag",
+      lags.map((each) => each.time),
+      series,
+      { format: span, least: 1 },
+    ),
     facts(Object.entries(inputs).map(([name, records]) => [`Input ${name}`, `${plural(records, "record")} to read`])),
   );
 }
@@ -97,13 +117,21 @@ function lag({ inputs }) {
 function ages({ published, live_lists: live, last_night: night, model }) {
   const inRedis = { false: badge("not in Redis", "bad"), null: badge("Redis is down", "warn") }[published?.in_redis];
   const sweep = live?.swept_seconds != null && `all refreshed within ${span(live.swept_seconds)}`;
-  const oldest = live?.waiting > 0 && live.oldest_waiting_seconds != null && `, the oldest is ${span(live.oldest_waiting_seconds)} old`;
+  const oldest =
+    live?.waiting > 0 &&
+    live.oldest_waiting_seconds != null &&
+    `, the oldest is ${span(live.oldest_waiting_seconds)} old`;
   const nightly = published && [`published ${span(published.age_seconds)} ago, as `, h("code", published.version), " "];
   return card(
     "List ages",
     null,
     facts([
-      ["Nightly lists", published ? [nightly, published.held && badge("held by a rollback", "warn"), inRedis] : "none; run freshfeed nightly"],
+      [
+        "Nightly lists",
+        published
+          ? [nightly, published.held && badge("held by a rollback", "warn"), inRedis]
+          : "none; run freshfeed nightly",
+      ],
       ["Last night's run", night && `${night.day}: ${night.detail}`],
       ["Live lists", live ? sweep || "in their first sweep" : "none; they need the stream"],
       ["Waiting for a refresh", live && `${plural(live.waiting, "item")}${oldest || ""}`],
@@ -123,5 +151,9 @@ function parts({ parts }) {
 
 function rejected(reasons) {
   const rows = reasons.slice(0, 10).map((each) => [each.kind, each.reason, count(each.rows)]);
-  return card("Rejected records", "The commonest reasons in the table quarantine", table(["Kind", "Reason", ">Records"], rows));
+  return card(
+    "Rejected records",
+    "The commonest reasons in the table quarantine",
+    table(["Kind", "Reason", ">Records"], rows),
+  );
 }

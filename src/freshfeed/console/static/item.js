@@ -4,7 +4,20 @@ import { get } from "./api.js";
 import { bars, stretch } from "./charts.js";
 import { go, h, link } from "./dom.js";
 import { ago, capitalised, count, instant, number, plural, span, sum } from "./format.js";
-import { badge, card, empty, facts, field, itemLink, itemPicker, nameOf, notice, stat, swatch, table } from "./widgets.js";
+import {
+  badge,
+  card,
+  empty,
+  facts,
+  field,
+  itemLink,
+  itemPicker,
+  nameOf,
+  notice,
+  stat,
+  swatch,
+  table,
+} from "./widgets.js";
 
 export async function item({ id }) {
   const picker = itemPicker({ id: "find-item", value: id, "data-focus": !id }, (id) => go("item", { id }));
@@ -13,7 +26,12 @@ export async function item({ id }) {
   const found = await get("console/item", { item_id: id });
   return [
     toolbar,
-    h("h2.title.row", nameOf(found), h("code", found.item_id), h("a.button", { href: link("editor", { item: id }) }, "Pin, boost or ban")),
+    h(
+      "h2.title.row",
+      nameOf(found),
+      h("code", found.item_id),
+      h("a.button", { href: link("editor", { item: id }) }, "Pin, boost or ban"),
+    ),
     found.unavailable && notice("warn", `Nobody is shown this item: it is ${found.unavailable}.`),
     h(".stats", stats(found)),
     lists(found),
@@ -24,27 +42,46 @@ export async function item({ id }) {
 async function popular() {
   const items = await get("console/search");
   if (!items.length) return h(".card", empty("The catalogue is empty", "Import items, or post them to /v1/items."));
-  const rows = items.map((each) => [[swatch(each.category), itemLink(each)], h("code", each.item_id), each.category, each.author]);
+  const rows = items.map((each) => [
+    [swatch(each.category), itemLink(each)],
+    h("code", each.item_id),
+    each.category,
+    each.author,
+  ]);
   return card("Popular items", "Or find any other above", table(["Title", "Id", "Category", "Author"], rows));
 }
 
 function stats({ priority, night, refresh }) {
   const waiting = refresh?.is_waiting ? "waits for the next" : "has no change to catch up on";
   return [
-    stat("Priority now", number(priority && sum(Object.values(priority))), priority ? "for the refresh" : "needs the stream"),
-    stat("Priority in the pool", number(night?.priority), night ? "as of the last night or import" : "the lake does not answer"),
-    stat("Live lists refreshed", refresh && !refresh.time ? "never" : ago(refresh?.time), refresh ? waiting : "needs the stream and Redis"),
+    stat(
+      "Priority now",
+      number(priority && sum(Object.values(priority))),
+      priority ? "for the refresh" : "needs the stream",
+    ),
+    stat(
+      "Priority in the pool",
+      number(night?.priority),
+      night ? "as of the last night or import" : "the lake does not answer",
+    ),
+    stat(
+      "Live lists refreshed",
+      refresh && !refresh.time ? "never" : ago(refresh?.time),
+      refresh ? waiting : "needs the stream and Redis",
+    ),
     stat("Nightly lists published", ago(night?.time), night?.time ? instant(night.time) : "none yet"),
   ];
 }
 
 function lists({ lists }) {
-  if (!lists.length) return h(".card", empty("There are no lists yet", "freshfeed nightly makes them, and the stream makes live ones."));
+  if (!lists.length)
+    return h(".card", empty("There are no lists yet", "freshfeed nightly makes them, and the stream makes live ones."));
   const board = h(".grid.lists", lists.map(list));
   // The same neighbour lights up in every list.
   const light = (event) => {
     const id = event.type.endsWith("out") ? undefined : event.target.closest("li")?.dataset.item;
-    for (const each of board.querySelectorAll("li")) each.classList.toggle("lit", id !== undefined && each.dataset.item === id);
+    for (const each of board.querySelectorAll("li"))
+      each.classList.toggle("lit", id !== undefined && each.dataset.item === id);
   };
   for (const name of ["pointerover", "pointerout", "focusin", "focusout"]) board.addEventListener(name, light);
   return board;
@@ -69,7 +106,11 @@ function list({ name, made, weight, length, items, is_missing }) {
 }
 
 function record({ labels, published, expires, duration, copies }) {
-  const of = (kind) => labels.filter((each) => each.kind === kind).map((each) => each.text).join(", ");
+  const of = (kind) =>
+    labels
+      .filter((each) => each.kind === kind)
+      .map((each) => each.text)
+      .join(", ");
   const known = facts([
     ["Author", of("author")],
     ["Categories", of("category")],

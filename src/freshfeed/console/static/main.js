@@ -33,7 +33,10 @@ async function show(isRefresh = false) {
   takeKey();
   const [path, query] = location.hash.slice(2).split(/\?(.*)/s);
   const name = path || PAGES.keys().next().value;
-  const page = PAGES.get(name) ?? { title: "No such page", render: () => empty("There is no such page", "Pick one from the menu.") };
+  const page = PAGES.get(name) ?? {
+    title: "No such page",
+    render: () => empty("There is no such page", "Pick one from the menu."),
+  };
   const own = ++turn;
   const isNew = name !== shown;
   clearTimeout(timer);
@@ -101,7 +104,13 @@ function signIn({ key, wasRefused }) {
   };
   const where =
     key === "admin_key"
-      ? ["It is ", h("code", "serve.admin_key"), ", or else in the file ", h("code", "admin.key"), " in the server's home."]
+      ? [
+          "It is ",
+          h("code", "serve.admin_key"),
+          ", or else in the file ",
+          h("code", "admin.key"),
+          " in the server's home.",
+        ]
       : ["A visitor calls the real feed, which needs ", h("code", "serve.api_key"), "."];
   return h(
     "form.card.sign-in",
@@ -119,14 +128,24 @@ function showSession() {
     ["admin_key", "api_key"].forEach(keys.drop);
     reload();
   };
-  swap(document.getElementById("session"), keys.get("admin_key") && h("button.plain", { onclick: signOut }, "Sign out"));
+  swap(
+    document.getElementById("session"),
+    keys.get("admin_key") && h("button.plain", { onclick: signOut }, "Sign out"),
+  );
 }
 
-document.querySelector("nav").append(
-  ...[...PAGES].map(([name, { title, icon }]) =>
-    h("a", { href: link(name) }, svg("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" }, svg("path", { d: icon })), title),
-  ),
-);
+document
+  .querySelector("nav")
+  .append(
+    ...[...PAGES].map(([name, { title, icon }]) =>
+      h(
+        "a",
+        { href: link(name) },
+        svg("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" }, svg("path", { d: icon })),
+        title,
+      ),
+    ),
+  );
 if (setup.demo) {
   const banner = document.getElementById("demo");
   banner.append(h("strong", DEMOS[setup.demo][0]), DEMOS[setup.demo][1]);

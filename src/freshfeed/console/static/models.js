@@ -6,7 +6,11 @@ import { go, h } from "./dom.js";
 import { ago, count, fixed, instant, number, percent, plural, signed } from "./format.js";
 import { badge, card, empty, field, notice, select, stat, table } from "./widgets.js";
 
-const RIVALS = { formula: ["dot.muted", "the formula"], champion: ["dot.info", "the champion"], own: ["dot", "the new model"] };
+const RIVALS = {
+  formula: ["dot.muted", "the formula"],
+  champion: ["dot.info", "the champion"],
+  own: ["dot", "the new model"],
+};
 const [CHARTED, ROWS, STABLE_PSI] = [6, 12, 0.1];
 
 export async function models(params) {
@@ -23,47 +27,102 @@ export async function models(params) {
 
 function stats({ version, promoted, last_run: run, online, monitoring }) {
   return [
-    stat("Champion", version ? `Model ${version}` : "The formula", version ? `promoted ${ago(promoted)}` : "ranks until a model beats it"),
-    stat("Last training", run ? ago(run.time) : "never", run ? `model ${run.version} was ${run.promoted ? "" : "not "}promoted` : "run freshfeed train"),
-    stat("Online snapshots", count(online?.passed), online ? `passed; ${count(online.held_back)} held back` : "the stream learns them"),
-    stat("Samples checked", count(monitoring?.samples), monitoring ? `up to ${ago(monitoring.time)}` : "the stream checks them"),
+    stat(
+      "Champion",
+      version ? `Model ${version}` : "The formula",
+      version ? `promoted ${ago(promoted)}` : "ranks until a model beats it",
+    ),
+    stat(
+      "Last training",
+      run ? ago(run.time) : "never",
+      run ? `model ${run.version} was ${run.promoted ? "" : "not "}promoted` : "run freshfeed train",
+    ),
+    stat(
+      "Online snapshots",
+      count(online?.passed),
+      online ? `passed; ${count(online.held_back)} held back` : "the stream learns them",
+    ),
+    stat(
+      "Samples checked",
+      count(monitoring?.samples),
+      monitoring ? `up to ${ago(monitoring.time)}` : "the stream checks them",
+    ),
   ];
 }
 
 function gate(runs) {
   const title = "Gate decisions";
-  if (!runs.length) return card(title, null, empty("No model has been trained", "freshfeed train fits one, and so does each night."));
-  const at = scaleOf(runs.flatMap((run) => Object.values(run.aucs ?? {})), 0.05);
+  if (!runs.length)
+    return card(title, null, empty("No model has been trained", "freshfeed train fits one, and so does each night."));
+  const at = scaleOf(
+    runs.flatMap((run) => Object.values(run.aucs ?? {})),
+    0.05,
+  );
   const dots = ({ aucs = {} }) =>
-    Object.entries(RIVALS).map(([name, [kind, text]]) => name in aucs && mark(kind, at(aucs[name]), `${text}: ${fixed(4)(aucs[name])}`));
+    Object.entries(RIVALS).map(
+      ([name, [kind, text]]) => name in aucs && mark(kind, at(aucs[name]), `${text}: ${fixed(4)(aucs[name])}`),
+    );
   const entry = (run) =>
     h(
       "li",
-      h(".row", h("b", `Model ${run.version}`), badge(run.promoted ? "promoted" : "refused", run.promoted ? "good" : "warn"), h("span.note", ago(run.time), run.origin && `, from ${run.origin}`)),
+      h(
+        ".row",
+        h("b", `Model ${run.version}`),
+        badge(run.promoted ? "promoted" : "refused", run.promoted ? "good" : "warn"),
+        h("span.note", ago(run.time), run.origin && `, from ${run.origin}`),
+      ),
       h(".track", dots(run)),
       h("p.note", run.reason),
     );
-  const legend = h(".legend", Object.values(RIVALS).map(([kind, text]) => h("span", h(`i.key.${kind.slice(4)}`), text)));
-  return card(title, "AUC on later pages; further right is better", h("ul.runs.tall-list", { tabindex: 0 }, runs.map(entry)), legend);
+  const legend = h(
+    ".legend",
+    Object.values(RIVALS).map(([kind, text]) => h("span", h(`i.key.${kind.slice(4)}`), text)),
+  );
+  return card(
+    title,
+    "AUC on later pages; further right is better",
+    h("ul.runs.tall-list", { tabindex: 0 }, runs.map(entry)),
+    legend,
+  );
 }
 
 function history(promotions) {
   const entry = ({ version, at, night }) =>
-    h("li", h("span.grow", h("b", version ? `Model ${version}` : "The formula"), night && h("span.note", " by a night")), h("span.note", instant(at)));
-  return card("History", "Who was champion from when", promotions.length ? h("ul.list.tall-list", { tabindex: 0 }, promotions.map(entry)) : h("p.note", "The formula has always ranked."));
+    h(
+      "li",
+      h("span.grow", h("b", version ? `Model ${version}` : "The formula"), night && h("span.note", " by a night")),
+      h("span.note", instant(at)),
+    );
+  return card(
+    "History",
+    "Who was champion from when",
+    promotions.length
+      ? h("ul.list.tall-list", { tabindex: 0 }, promotions.map(entry))
+      : h("p.note", "The formula has always ranked."),
+  );
 }
 
 function weights(history, params) {
   const title = "FTRL weights over time";
   if (!history) return card(title, null, notice("warn", "They are in Redis, which does not answer."));
-  if (!history.length) return card(title, null, empty("No snapshot yet", "The stream records one whenever the champion's online weights change."));
+  if (!history.length)
+    return card(
+      title,
+      null,
+      empty("No snapshot yet", "The stream records one whenever the champion's online weights change."),
+    );
   const latest = history.at(-1).tilts;
   const goal = Object.hasOwn(latest, params.goal) ? params.goal : Object.keys(latest)[0];
-  const all = Object.keys(latest[goal]).map((name) => ({ name, values: history.map((each) => each.tilts[goal]?.[name] ?? null) }));
+  const all = Object.keys(latest[goal]).map((name) => ({
+    name,
+    values: history.map((each) => each.tilts[goal]?.[name] ?? null),
+  }));
   const size = ({ values }) => Math.max(...values.map(Math.abs));
   const chosen = all.filter((each) => each.name === params.feature);
   const series = chosen.length ? chosen : all.toSorted((one, other) => size(other) - size(one)).slice(0, CHARTED);
-  const turns = history.filter((each, at) => at && each.version !== history[at - 1].version).map((each) => ({ time: each.time, text: `model ${each.version}` }));
+  const turns = history
+    .filter((each, at) => at && each.version !== history[at - 1].version)
+    .map((each) => ({ time: each.time, text: `model ${each.version}` }));
   const choice = (name) => ({
     onchange: (event) => go("models", { ...params, [name]: event.target.value }),
   });
@@ -73,20 +132,43 @@ function weights(history, params) {
     h(
       ".row",
       field("Objective", select(choice("goal"), Object.keys(latest), goal)),
-      field("Feature", select(choice("feature"), [["", `The ${CHARTED} largest`], ...Object.keys(latest[goal]).sort()], params.feature)),
+      field(
+        "Feature",
+        select(
+          choice("feature"),
+          [["", `The ${CHARTED} largest`], ...Object.keys(latest[goal]).sort()],
+          params.feature,
+        ),
+      ),
     ),
-    lines(title, history.map((each) => each.time), series, { format: signed(number), turns }),
+    lines(
+      title,
+      history.map((each) => each.time),
+      series,
+      { format: signed(number), turns },
+    ),
   );
 }
 
 function drift(report, limit) {
   const title = "Feature drift";
   const features = Object.entries(report?.features ?? {});
-  if (!features.length) return card(title, null, empty("Nothing has been checked", "The stream checks the features once an hour of traffic has enough samples."));
+  if (!features.length)
+    return card(
+      title,
+      null,
+      empty("Nothing has been checked", "The stream checks the features once an hour of traffic has enough samples."),
+    );
   const drifting = features.filter(([, each]) => each.psi != null).sort(([, one], [, other]) => other.psi - one.psi);
   if (!drifting.length) {
-    const rows = features.map(([label, each]) => ({ label, value: each.coverage })).sort((one, other) => one.value - other.value);
-    return card(title, "It needs an earlier day to compare with. Until then: the features with the least coverage", bars(rows.slice(0, ROWS), percent, 1));
+    const rows = features
+      .map(([label, each]) => ({ label, value: each.coverage }))
+      .sort((one, other) => one.value - other.value);
+    return card(
+      title,
+      "It needs an earlier day to compare with. Until then: the features with the least coverage",
+      bars(rows.slice(0, ROWS), percent, 1),
+    );
   }
   const row = ([label, { psi, usual_psi, coverage }]) => ({
     label,
@@ -100,6 +182,16 @@ function drift(report, limit) {
 }
 
 function calibration(report) {
-  const rows = Object.entries(report?.calibration ?? {}).map(([name, each]) => [name, percent(each.predicted), percent(each.observed)]);
-  return card("Calibration", "On recent samples", rows.length ? table(["Objective", ">Predicted", ">Observed"], rows) : h("p.note", "It needs a champion, and samples that it has not learnt from."));
+  const rows = Object.entries(report?.calibration ?? {}).map(([name, each]) => [
+    name,
+    percent(each.predicted),
+    percent(each.observed),
+  ]);
+  return card(
+    "Calibration",
+    "On recent samples",
+    rows.length
+      ? table(["Objective", ">Predicted", ">Observed"], rows)
+      : h("p.note", "It needs a champion, and samples that it has not learnt from."),
+  );
 }

@@ -3,7 +3,7 @@
 import { get, keys, setup } from "./api.js";
 import { bars } from "./charts.js";
 import { go, h, link } from "./dom.js";
-import { ago, count, number, percent } from "./format.js";
+import { ago, count, percent, toScale } from "./format.js";
 import { why } from "./why.js";
 import { badge, card, empty, field, itemLink, itemPicker, nameOf, notice, select, swatch } from "./widgets.js";
 
@@ -21,31 +21,50 @@ export async function user(params) {
   const found = await get("console/user", { user_id: id, item_id: item, scene, arm, n, context });
   const explain = (itemId) => go("user", { ...params, item: itemId });
   return [
-    form,
-    standing(found),
-    h(".grid.three", Object.entries(WINDOWS).map(([name, [title, note, none]]) => card(title, note, interests(found.windows[name], none)))),
+    h(".row.toolbar.apart", form, standing(found)),
+    warnings(found),
+    h(
+      ".grid.three",
+      Object.entries(WINDOWS).map(([name, [title, note, none]]) =>
+        card(title, note, interests(found.windows[name], none)),
+      ),
+    ),
     h(
       ".grid.feed-and-why",
       card("Feed", "The next page. Looking changes nothing", feed(found, params)),
       card(
         "Why, or why not",
         null,
-        itemPicker({ id: "why-item", "aria-label": "Any item", placeholder: "Any item: an id, or words of a title" }, explain),
-        found.why ? why(found.why) : empty("Pick an item", "One of the feed, or any other, to see how far it got."),
+        itemPicker(
+          { id: "why-item", "aria-label": "Any item", placeholder: "Any item: an id, or words of a title" },
+          explain,
+        ),
+        found.why ? why(found.why) : empty("Pick an item", "To see how far it got, and what stopped it."),
       ),
     ),
     h(".grid.three", sources(found), actions(found), history(found)),
   ];
 }
 
-const pairsOf = (text) => text.split(",").filter((each) => each.trim()).map((each) => each.split(/=(.*)/s, 2).map((part) => part.trim()));
+const pairsOf = (text) =>
+  text
+    .split(",")
+    .filter((each) => each.trim())
+    .map((each) => each.split(/=(.*)/s, 2).map((part) => part.trim()));
 
 function lookUp(params, { scenes, arms }) {
   const onsubmit = (event) => {
     event.preventDefault();
     go("user", { ...Object.fromEntries(new FormData(event.target)), item: params.item });
   };
-  const id = { name: "id", value: params.id, required: true, maxlength: 512, autocomplete: "off", "data-focus": !params.id };
+  const id = {
+    name: "id",
+    value: params.id,
+    required: true,
+    maxlength: 512,
+    autocomplete: "off",
+    "data-focus": !params.id,
+  };
   return h(
     "form.row.toolbar",
     { onsubmit },
@@ -60,30 +79,43 @@ function lookUp(params, { scenes, arms }) {
 
 async function invitation() {
   const path = setup.demo === "simulated" ? "console/users" : keys.get("admin_key") && "admin/users";
-  const examples = path ? await get(path) : [];
+  const examples = path ? await get(path).catch(() => []) : [];
   const text = `See their profile, their next page, and why any item is on it or not.${examples.length ? " Or try one of these:" : ""}`;
-  return h(".card", empty("Type a user's id", text, ...examples.map((id) => h("a.button.clip", { href: link("user", { id }) }, id))));
+  return h(
+    ".card",
+    empty("Type a user's id", text, ...examples.map((id) => h("a.button.clip", { href: link("user", { id }) }, id))),
+  );
 }
 
-function standing({ is_known, is_stale, owner, group, arms, ranker, fallback, skipped }) {
+function warnings({ is_known, is_stale, skipped }) {
   return [
     is_stale && notice("warn", "Redis is down or lacks the published version, so this may not be all of the user."),
     !is_known && !is_stale && notice("", "Nothing is known of this id, so it gets what any newcomer gets."),
     Object.entries(skipped).map(([name, reason]) => notice("warn", `The source ${name} was skipped: ${reason}.`)),
-    h(
-      ".row",
-      badge(ranker ? `Ranked by model ${ranker.model} (${ranker.scorer})` : "Ranked by the formula"),
-      Object.entries(arms).map(([experiment, arm]) => badge(`${experiment}: ${arm}`, "info")),
-      owner && badge(["A device of ", h("a", { href: link("user", { id: owner }) }, owner)]),
-      group && badge(`Group: ${group}`),
-      fallback && badge("Fallback: nothing personal", "warn"),
-    ),
   ];
 }
 
+function standing({ owner, group, arms, ranker, fallback }) {
+  return h(
+    ".row",
+    badge(ranker ? `Ranked by model ${ranker.model} (${ranker.scorer})` : "Ranked by the formula"),
+    Object.entries(arms).map(([experiment, arm]) => badge(`${experiment}: ${arm}`, "info")),
+    owner && badge(["A device of ", h("a", { href: link("user", { id: owner }) }, owner)]),
+    group && badge(`Group: ${group}`),
+    fallback && badge("Fallback: nothing personal", "warn"),
+  );
+}
+
 export function interests(labels, none) {
-  const named = ({ kind, text }) => h("span", { title: `${kind} ${text}` }, text, kind !== "category" && h("span.note", ` ${kind}`));
-  return labels.length ? bars(labels.map((each) => ({ label: named(each), value: each.share })), percent) : h("p.note", none);
+  const named = ({ kind, text }) =>
+    h("span", { title: `${kind} ${text}` }, text, kind !== "category" && h("span.note", ` ${kind}`));
+  return labels.length
+    ? bars(
+        labels.map((each) => ({ label: named(each), value: each.share })),
+        percent,
+        1,
+      )
+    : h("p.note", none);
 }
 
 export function reasonOf({ source, because, because_title }) {
@@ -92,33 +124,59 @@ export function reasonOf({ source, because, because_title }) {
 
 function feed(found, params) {
   if (!found.feed.length) return empty("The feed is empty", "The catalogue has no item that this user may be shown.");
+  const precise = toScale(found.feed.map((each) => each.score));
   const entry = (each, at) =>
     h(
       "li",
       h(
         "a",
-        { href: link("user", { ...params, item: each.item_id }), "aria-current": each.item_id === params.item && "true" },
+        {
+          href: link("user", { ...params, item: each.item_id }),
+          "aria-current": each.item_id === found.why?.item.item_id && "true",
+        },
         h("span.note.place", String(at + 1)),
         h(".grow", h(".clip", swatch(each.category), nameOf(each)), h(".note.clip", reasonOf(each))),
         each.slot && badge(each.slot, "info"),
-        h("span.figure", number(each.score)),
+        h("span.figure", precise(each.score)),
       ),
     );
   return h("ol.feed", found.feed.map(entry));
 }
 
 function sources({ recalled }) {
-  const rows = Object.entries(recalled).filter(([, value]) => value).map(([label, value]) => ({ label, value }));
-  return card("Candidates", "By source; some overlap", rows.length ? bars(rows, count) : h("p.note", "No source found any."));
+  const rows = Object.entries(recalled)
+    .filter(([, value]) => value)
+    .map(([label, value]) => ({ label, value }));
+  return card(
+    "Candidates",
+    "By source; some overlap",
+    rows.length ? bars(rows, count) : h("p.note", "No source found any."),
+  );
 }
 
 function actions({ actions }) {
   const entry = (each) =>
-    h("li", h("span.clip.grow", h("span.note", `${each.action} `), each.item ? itemLink(each.item) : (each.text ?? "something unknown")), h("span.note", ago(each.time)));
-  return card("Latest actions", null, actions.length ? h("ul.list", actions.map(entry)) : h("p.note", "None in the live state."));
+    h(
+      "li",
+      h(
+        "span.clip.grow",
+        h("span.note", `${each.action} `),
+        each.item ? itemLink(each.item) : (each.text ?? "something unknown"),
+      ),
+      h("span.note", ago(each.time)),
+    );
+  return card(
+    "Latest actions",
+    null,
+    actions.length ? h("ul.list", actions.map(entry)) : h("p.note", "None in the live state."),
+  );
 }
 
 function history({ history }) {
   const entry = (each) => h("li", h("span.clip", swatch(each.category), itemLink(each)));
-  return card("Nightly history", "The strongest", history.length ? h("ul.list", history.map(entry)) : h("p.note", "None yet."));
+  return card(
+    "Nightly history",
+    "The strongest",
+    history.length ? h("ul.list", history.map(entry)) : h("p.note", "None yet."),
+  );
 }

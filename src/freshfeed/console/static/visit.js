@@ -19,8 +19,14 @@ function visitor() {
   return sessionStorage.getItem("visitor");
 }
 
-const eventOf = (type, page, { item_id, position }) =>
-  ({ type, user_id: visitor(), item_id, position, request_id: page.request_id, time: Date.now() / 1000 });
+const eventOf = (type, page, { item_id, position }) => ({
+  type,
+  user_id: visitor(),
+  item_id,
+  position,
+  request_id: page.request_id,
+  time: Date.now() / 1000,
+});
 
 /** An action, if there is one, and then the next page. */
 async function turn(before, action) {
@@ -28,9 +34,15 @@ async function turn(before, action) {
   if (action) await post("events", eventOf(action.type, before, action.item));
   const page = await post("feed", { user_id: visitor(), n: PAGE });
   const took = performance.now() - start;
-  const labels = page.items.length ? await get("console/cards", { ids: JSON.stringify(page.items.map((each) => each.item_id)) }) : [];
+  const labels = page.items.length
+    ? await get("console/cards", { ids: JSON.stringify(page.items.map((each) => each.item_id)) })
+    : [];
   page.items = page.items.map((each, at) => ({ ...labels[at], ...each, position: at + 1 }));
-  if (page.items.length) await post("events", page.items.map((each) => eventOf("impression", page, each)));
+  if (page.items.length)
+    await post(
+      "events",
+      page.items.map((each) => eventOf("impression", page, each)),
+    );
   const { windows } = await get("console/user", { user_id: visitor(), n: 1 });
   return { page, before, action, took, recent: windows.recent };
 }
@@ -55,13 +67,24 @@ export async function visit() {
 }
 
 function tiles({ page, action }, act) {
-  if (!page.items.length) return h(".card", empty("There is nothing left to show you", "Start as someone new, or wait for new items."));
+  if (!page.items.length)
+    return h(".card", empty("There is nothing left to show you", "Start as someone new, or wait for new items."));
   function tile(item) {
     const button = (type, name, ...content) => h(`button.${name}`, { onclick: () => act({ type, item }) }, content);
     const isCaused = action && item.because === action.item.item_id;
     return h(
       `li.tile.${isCaused ? "caused" : ""}`,
-      button("click", "open", h(".thumb", { style: { "--hue": hueOf(item.category) } }, h("span.clip", item.category), item.slot && badge(item.slot)), h("b", nameOf(item))),
+      button(
+        "click",
+        "open",
+        h(
+          ".thumb",
+          { style: { "--hue": hueOf(item.category) } },
+          h("span.clip", item.category),
+          item.slot && badge(item.slot),
+        ),
+        h("b", nameOf(item)),
+      ),
       h(".note.clip", { title: reasonOf(item) }, reasonOf(item)),
       h(".row.tight", button("like", "plain", "Like"), button("dislike", "plain", "Not for me")),
     );
@@ -71,7 +94,9 @@ function tiles({ page, action }, act) {
 
 function changed({ page, before, action, took }) {
   if (!before) {
-    const text = page.fallback ? "The feed knows nothing of you, so it shows what is hot and new." : "The feed goes on from your earlier visit.";
+    const text = page.fallback
+      ? "The feed knows nothing of you, so it shows what is hot and new."
+      : "The feed goes on from your earlier visit.";
     return card("Click anything", null, h("p", text, " Click an item, and watch the next page follow you."));
   }
   const caused = action ? page.items.filter((each) => each.because === action.item.item_id).length : 0;
@@ -88,7 +113,8 @@ function changed({ page, before, action, took }) {
       "p",
       { role: "status" },
       action ? [`You ${VERBS[action.type]} `, h("b", nameOf(action.item)), ". "] : "You asked for more. ",
-      caused > 0 && `${count(caused)} of these ${count(page.items.length)} came from its lists, and have a green frame. `,
+      caused > 0 &&
+        `${count(caused)} of these ${count(page.items.length)} came from its lists, and have a green frame. `,
       "What you were shown does not come back.",
     ),
     rows.length > 0 && [h("h3", "Items per category, before and now"), bars(rows.slice(0, CATEGORIES))],
@@ -105,7 +131,16 @@ function you({ recent }, act) {
     "What it thinks you like",
     null,
     interests(recent, "Nothing yet."),
-    h("p.note", "You are ", h("a", { href: link("user", { id: visitor() }) }, visitor()), ", which shows your whole profile."),
-    h(".row", h("button", { onclick: () => act() }, "Next page"), h("button", { onclick: restart }, "Start as someone new")),
+    h(
+      "p.note",
+      "See the whole profile of ",
+      h("a", { href: link("user", { id: visitor() }) }, visitor()),
+      ", who is you.",
+    ),
+    h(
+      ".row",
+      h("button", { onclick: () => act() }, "Next page"),
+      h("button", { onclick: restart }, "Start as someone new"),
+    ),
   );
 }

@@ -21,7 +21,11 @@ export const field = (title, control) => h("label.field", h("span.note", title),
 /** An option is a value, or a value and its text. */
 export function select(attributes, options, chosen) {
   const pairs = options.map((each) => (Array.isArray(each) ? each : [each, each]));
-  return h("select", attributes, pairs.map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
+  return h(
+    "select",
+    attributes,
+    pairs.map(([value, text]) => h("option", { value, selected: value === chosen }, text)),
+  );
 }
 
 /** A header that starts with `>` stands over numbers. */
@@ -31,13 +35,31 @@ export function table(headers, rows) {
     ".scroll",
     h(
       "table",
-      h("thead", h("tr", headers.map((each, at) => h(`th${kind(at)}`, { scope: "col" }, each.replace(/^>/, ""))))),
-      h("tbody", rows.map((row) => h("tr", row.map((cell, at) => h(`td${kind(at)}`, cell))))),
+      h(
+        "thead",
+        h(
+          "tr",
+          headers.map((each, at) => h(`th${kind(at)}`, { scope: "col" }, each.replace(/^>/, ""))),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) =>
+          h(
+            "tr",
+            row.map((cell, at) => h(`td${kind(at)}`, cell)),
+          ),
+        ),
+      ),
     ),
   );
 }
 
-export const facts = (pairs) => h("dl", pairs.filter((each) => each?.[1]).map(([name, value]) => [h("dt", name), h("dd", value)]));
+export const facts = (pairs) =>
+  h(
+    "dl",
+    pairs.filter((each) => each?.[1]).map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 
 export const nameOf = (item) => item.title ?? item.item_id;
 
@@ -69,7 +91,12 @@ export function itemPicker(attributes, onPick) {
     const option = (each, place) =>
       h(
         "li",
-        { id: `${id}-${place}`, role: "option", "aria-selected": String(place === at), onclick: () => pick(each.item_id) },
+        {
+          id: `${id}-${place}`,
+          role: "option",
+          "aria-selected": String(place === at),
+          onclick: () => pick(each.item_id),
+        },
         h("span.clip", nameOf(each)),
         h("code.clip", each.item_id),
       );
