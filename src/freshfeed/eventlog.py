@@ -11,7 +11,15 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+    OffsetSpec,
+    ResourceType,
+)
 
 from freshfeed.errors import FreshfeedError
 
@@ -45,13 +53,14 @@ _TURN = {
 class Topic(StrEnum):
     EVENTS = "events"  # keyed by user id
     USERS = "users"  # keyed by user id
-    CHANGES = "changes"  # keyed by b"items", b"events" or b"edits"; one partition, so one offset says what was seen
+    CHANGES = "changes"  # keyed by the table that each is for; one partition, so one offset says what was seen
     SERVED = "served"
     FEATURES = "features"
     REJECTS = "rejects"
 
 
 _PER_PAGE = (Topic.SERVED, Topic.FEATURES)
+FILLER = "freshfeed.filler"  # the key of a record with no value, which only makes the broker start a new segment
 
 
 class Position(NamedTuple):
@@ -155,6 +164,23 @@ class Log:
         ]
         if cuts:
             self._ask(lambda admin, seconds: _results(admin.delete_records(cuts, request_timeout=seconds)), timeout)
+
+    def segment_ms(self, timeout: float) -> dict[Topic, int]:
+        """Per topic, the age at which a segment is closed by the next record."""
+        topics = {ConfigResource(ResourceType.TOPIC, name): topic for topic, name in self._names().items()}
+        found = self._ask(
+            lambda admin, left: _results(admin.describe_configs([*topics], request_timeout=left)), timeout
+        )
+        return {topics[resource]: int(config["segment.ms"].value) for resource, config in found.items()}
+
+    def set_segment_ms(self, topics: Iterable[Topic], milliseconds: int, timeout: float) -> None:
+        entry = ConfigEntry("segment.ms", str(milliseconds), incremental_operation=AlterConfigOpType.SET)
+        if each := [
+            ConfigResource(ResourceType.TOPIC, self.name(topic), incremental_configs=[entry]) for topic in topics
+        ]:
+            self._ask(
+                lambda admin, left: _results(admin.incremental_alter_configs(each, request_timeout=left)), timeout
+            )
 
     def check(self, timeout: float) -> None:
         """Raises unless a broker answers."""

@@ -49,6 +49,7 @@ class Shelf(StrEnum):
     HISTORIES = "histories"  # user id -> SCORED_ITEM array of the strongest items, strongest first
     PEOPLE = "people"  # user id -> JSON: the profile, follows, attributes, and popular lists to fall back on
     ALIASES = "aliases"  # device id -> user id
+    DEVICES = "devices"  # user id -> JSON: the device ids
     ITEMS = "items"  # item hash in decimal -> JSON
     OVERFLOWS = "overflows"  # user id -> a Bloom filter of the items that a long history has no room for
     REFRESHED = "refreshed"  # the fields of LISTS that the near-line refresh has written
@@ -113,6 +114,10 @@ class Store:
                 f"Redis holds format {fields['format']}, and this release reads format {FORMAT}. Upgrade Freshfeed."
             )
         return Manifest(**fields)
+
+    def versions(self) -> list[str]:
+        """Also those that are being written."""
+        return list(self._registered())
 
     def holds(self, version: str) -> bool:
         return self.client.zscore(self.versions_key, version) is not None and self._is_whole(version)

@@ -6,16 +6,18 @@ from contextlib import ExitStack
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from freshfeed.batch.forgotten import Barrier, store_tombstones
 from freshfeed.batch.importing import Importer, Summary, accepted, rejected
 from freshfeed.events import KINDS, Kind
 from freshfeed.frames import first_per, union_all, utc_day
 from freshfeed.ingest import messages
-from freshfeed.ingest.messages import EDITS, FEATURES, PAGES
+from freshfeed.ingest.messages import EDITS, ERASURES, FEATURES, PAGES
 from freshfeed.lake import EDITS as EDITS_TABLE
 from freshfeed.lake import SERVED, SERVED_FEATURES, Lake, Table
 
 _PER_PAGE = {PAGES: SERVED, FEATURES: SERVED_FEATURES}
-_VALIDATED = (KINDS["items"], KINDS["users"], EDITS, KINDS["events"], *_PER_PAGE)
+# Erasures come first, so that they bar the rest of their batch.
+_VALIDATED = (ERASURES, KINDS["items"], KINDS["users"], EDITS, KINDS["events"], *_PER_PAGE)
 _QUARANTINED = {"rejects": messages.refused, messages.UNKNOWN: messages.unknown}
 
 
@@ -43,6 +45,8 @@ def write_batch(importer: Importer, batch: DataFrame, kinds: Collection[str]) ->
 def _store(importer: Importer, rows: DataFrame, kind: Kind, summary: Summary) -> None:
     if kind is EDITS:
         _store_edits(importer.lake, rows)
+    elif kind is ERASURES:
+        store_tombstones(importer.lake, rows)
     elif kind in _PER_PAGE:
         _store_pages(importer.lake, _PER_PAGE[kind], rows, summary)
     else:
@@ -58,6 +62,7 @@ def _store_pages(lake: Lake, table: Table, rows: DataFrame, summary: Summary) ->
     assert summary.first_time
     assert summary.last_time
     identity = ["request_id", "time"]
+    rows = Barrier(lake).rows(rows, F.col("_page.user_id"))
     once = first_per(rows.select(*identity, "_page", "_order"), identity, [F.col("_order")])
     stored = lake.read(table).where(F.col("day").between(summary.first_time.date(), summary.last_time.date()))
     new = once.join(stored, identity, "left_anti")

@@ -31,6 +31,7 @@ from freshfeed.lake import Lake, Table
 from freshfeed.services.kafka_input import InputTopic
 from freshfeed.services.kafka_java import spark_options
 from freshfeed.services.kafka_server import open_log
+from freshfeed.services.redis_server import open_store
 
 TRIGGER = "250 milliseconds"
 WATCH_SECONDS, RECORD_SECONDS = 5, 55
@@ -109,10 +110,10 @@ class Bridge:
                 summary.examples[reject["reason"]] = reject["record"][:EXAMPLE_LENGTH]
         return summary
 
-    def _forwarded(self, messages: DataFrame) -> DataFrame:
+    def _forwarded(self, messages: DataFrame, redis_url: str | None = None) -> DataFrame:
         # Each task costs two Python workers, whatever it has to do, and a team's topic may have many partitions.
         tasks = max(1, self._spark.sparkContext.defaultParallelism // 2)
-        return forwarded(messages.coalesce(tasks), self._settings, self._name)
+        return forwarded(messages.coalesce(tasks), self._settings, self._name, redis_url)
 
     def _resume(self) -> Position:
         if self._registry and self._awaited_schema is not None:
@@ -127,7 +128,7 @@ class Bridge:
     @contextmanager
     def _query(self, start: Position, **trigger: Any) -> Iterator[StreamingQuery]:
         source = self._spark.readStream.format("kafka").options(**self._topic.source_options(start))
-        rows = self._forwarded(source.option("maxOffsetsPerTrigger", BATCH_SIZE).load())
+        rows = self._forwarded(source.option("maxOffsetsPerTrigger", BATCH_SIZE).load(), open_store(self._settings).url)
         sink = rows.writeStream.format("kafka").options(**_PRODUCER | spark_options(self._log, self._settings.kafka))
         sink.option("asyncProgressTrackingEnabled", "processingTime" in trigger)  # no batch waits for the checkpoint
         with tempfile.TemporaryDirectory(prefix="freshfeed-") as checkpoint:

@@ -13,6 +13,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from freshfeed.batch.forgotten import without_pending
 from freshfeed.errors import FreshfeedError
 from freshfeed.lake import EVENTS, EXCLUSIONS, Lake
 
@@ -69,15 +70,18 @@ class Reach:
 
 
 def read_log(lake: Lake, version: int | None = None, exclusions: Sequence[Exclusion] | None = None) -> DataFrame:
-    """The events that count, now or at a version of their table. A job that reads twice passes the `exclusions`."""
-    events = lake.read(EVENTS, version)
+    """The events that count, now or at a version of their table: neither excluded, nor of a forgotten person.
+
+    A job that reads twice passes the `exclusions`.
+    """
+    events = without_pending(lake, lake.read(EVENTS, version))
     for each in read_exclusions(lake) if exclusions is None else exclusions:
         events = events.where(~each.matches)
     return events
 
 
 def read_excluded(lake: Lake, version: int) -> DataFrame:
-    """The events that `read_log` leaves out."""
+    """The events that the exclusions leave out."""
     return lake.read(EVENTS, version).where(reduce(or_, [each.matches for each in read_exclusions(lake)], F.lit(False)))
 
 

@@ -7,19 +7,21 @@ from datetime import UTC, date, datetime, timedelta
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from freshfeed.batch.serving_tables import write_pool
+from freshfeed.batch.forgotten import Barrier
+from freshfeed.batch.serving_tables import refresh_pool
 from freshfeed.batch.shelves import refresh_items
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError, Say
-from freshfeed.events import EVENTS, ITEMS, KINDS, LABELS, Kind
+from freshfeed.events import ASSIGNMENTS, EVENTS, ITEMS, KINDS, LABELS, USERS, Kind
 from freshfeed.frames import union_all
+from freshfeed.ingest.assignments import store_assignments
 from freshfeed.ingest.files import Staged
 from freshfeed.ingest.labels import store_labels
 from freshfeed.ingest.messages import composed
 from freshfeed.ingest.records import expand_flags, keyed, merge_fields, new_events, sample_users
 from freshfeed.ingest.tables import FIRST_DAY, read_input
 from freshfeed.ingest.validation import validate
-from freshfeed.lake import ITEM_STATS, PUBLISHED, QUARANTINE, RECORDS, Lake
+from freshfeed.lake import PUBLISHED, QUARANTINE, RECORDS, Lake
 from freshfeed.services.redis_server import open_store, save
 
 REASONS_SHOWN = 20
@@ -134,13 +136,18 @@ class Importer:
         return rows, summary
 
     def store(self, good: DataFrame, kind: Kind, summary: Summary) -> int:
-        """Store accepted rows in one commit. Returns what `Summary.stored` counts."""
+        """Store accepted rows in one commit, but none of a forgotten user. Returns what `Summary.stored` counts."""
+        if kind.key == "user_id":
+            barrier = Barrier(self.lake)
+            good = barrier.users(good) if kind is USERS else barrier.rows(good)
+        if kind is ASSIGNMENTS:
+            return store_assignments(self.lake, good)
         if kind is LABELS:
             return store_labels(self.lake, good)
         return self._store_events(good, summary) if kind is EVENTS else self._merge(good, kind)
 
     def quarantine(self, bad: DataFrame) -> None:
-        self.lake.append(QUARANTINE, bad.exceptAll(self.lake.read(QUARANTINE)))
+        self.lake.append(QUARANTINE, Barrier(self.lake).quarantine(bad).exceptAll(self.lake.read(QUARANTINE)))
 
     def _keep(self, rows: DataFrame, kind: Kind, summary: Summary) -> None:
         """Two commits, each of what is still missing, so an import that died between them is simply run again."""
@@ -168,11 +175,9 @@ class Importer:
 
     def _announce(self, items: DataFrame) -> None:
         """A takedown cannot wait for the night. Items that came through the API have been announced by it."""
-        if published := self.lake.stamp(PUBLISHED):
+        if self.lake.stamp(PUBLISHED):
             store = open_store(self.settings)
             if live := store.live():
                 refresh_items(self.lake, store, live.version, only=items.select("item_id"))
                 save(store, self.settings)
-        # After a rollback, the newest statistics are those of the version that was withdrawn.
-        stats_version = published["tables"][ITEM_STATS.name] if published.get("rolled_back") else None
-        write_pool(self.lake, self.settings, stats_version)
+        refresh_pool(self.lake, self.settings)

@@ -17,6 +17,7 @@ from pyspark.sql import functions as F
 from freshfeed.batch.archive import catch_up
 from freshfeed.batch.archived import archived_until
 from freshfeed.batch.exclusions import read_excluded, read_exclusions
+from freshfeed.batch.forgotten import without_pending
 from freshfeed.batch.sample_slice import Slice, between
 from freshfeed.batch.sample_upkeep import tidy_samples
 from freshfeed.batch.turns import labelling_turn
@@ -41,8 +42,8 @@ def label_closed(spark: SparkSession, settings: Settings, say: Say = print) -> i
 
 
 def read_samples(lake: Lake) -> DataFrame:
-    """The samples that no exclusion touches, whether it was added before or after they were labelled."""
-    samples, exclusions = lake.read(SAMPLES), read_exclusions(lake)
+    """The samples that no exclusion or erasure touches, whether it came before or after they were labelled."""
+    samples, exclusions = without_pending(lake, lake.read(SAMPLES)), read_exclusions(lake)
     for each in exclusions:
         if each.condition is None:
             samples = samples.where((F.col("closed") < each.start) | (F.col("time") >= each.end))

@@ -7,7 +7,8 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from freshfeed.batch.night import Night
+from freshfeed.batch.forgotten import last_sweep, pending, without_pending
+from freshfeed.batch.night import Night, events_per_day
 from freshfeed.lake import APPENDED_KEEP_DAYS, DAY_SECONDS, EVENTS, ITEMS, PROFILE_ITEMS, PROFILE_SUMS
 from freshfeed.profiles import fold, interest_sums
 from freshfeed.profiles.interests import ITEM_FIELDS
@@ -35,23 +36,26 @@ def update_profile_sums(night: Night) -> str:
         and before.get("exclusions", []) == stamp["exclusions"]
         and before["day"] <= night.day.isoformat()
         and stamp["at"] - before["at"] < MAX_FOLD_GAP_SECONDS
+        and before["at"] > last_sweep(night.lake)
     )
     if not foldable:
         _note_first_days(night, night.events)
         night.write(PROFILE_SUMS, _sums(night, night.events, night.items), **stamp)
         return f"built from {len(night.counts):,} days"
-    days = {*before["counts"], *stamp["counts"]}
-    changed = [date.fromisoformat(day) for day in days if before["counts"].get(day) != stamp["counts"].get(day)]
-    sums, relabelled = _folded(night, before, changed)
+    old_events = night.log(before["events"]).where(F.col("day") <= date.fromisoformat(before["day"]))
+    counts = {date.fromisoformat(day): count for day, count in before["counts"].items()}
+    if pending(night.lake):  # else a day that lost one person's events and gained as many others would seem unchanged
+        counts = events_per_day(old_events)
+    changed = [day for day in {*counts, *night.counts} if counts.get(day) != night.counts.get(day)]
+    sums, relabelled = _folded(night, before, old_events, changed)
     _note_first_days(night, night.events.where(F.col("day").isin(changed)))
-    night.write(PROFILE_SUMS, sums, **stamp)
+    night.write(PROFILE_SUMS, without_pending(night.lake, sums), **stamp)
     return f"folded in {len(changed):,} days and {relabelled:,} changed items"
 
 
-def _folded(night: Night, before: dict[str, Any], changed: list[date]) -> tuple[DataFrame, int]:
+def _folded(night: Night, before: dict[str, Any], old_events: DataFrame, changed: list[date]) -> tuple[DataFrame, int]:
     """Take out what the changed days and items gave as they were, and add what they give now."""
     lake, last_day = night.lake, date.fromisoformat(before["day"])
-    old_events = night.log(before["events"]).where(F.col("day") <= last_day)
     old_items = lake.read(ITEMS, before["items"])
     in_changed_day = F.col("day").isin(changed)
     added, removed = night.events.where(in_changed_day), old_events.where(in_changed_day)

@@ -12,7 +12,7 @@ from freshfeed.batch.archived import archived_changes
 from freshfeed.batch.night import Night, Present
 from freshfeed.config import Settings
 from freshfeed.frames import union_all
-from freshfeed.lake import BLOCKS, HOT_LISTS, ITEM_STATS, ITEMS, POOL, Lake, Table
+from freshfeed.lake import BLOCKS, HOT_LISTS, ITEM_STATS, ITEMS, POOL, PUBLISHED, Lake, Table
 from freshfeed.lists.priority import with_priority, within_budget
 from freshfeed.live.cells import fold
 from freshfeed.similarity.blend import BY_GROUP
@@ -46,6 +46,12 @@ def write_pool(lake: Lake, settings: Settings, stats_version: int | None = None)
             lake.replace(POOL, rows, {"changes": changes})
             if lake.version(ITEMS) == catalogue:
                 return
+
+
+def refresh_pool(lake: Lake, settings: Settings) -> None:
+    """Between publishes. After a rollback, the newest statistics are those of the version that was withdrawn."""
+    published = lake.stamp(PUBLISHED)
+    write_pool(lake, settings, published["tables"][ITEM_STATS.name] if published.get("rolled_back") else None)
 
 
 def write_hot_lists(night: Night, lists: DataFrame, popular: DataFrame, names: list[str], bounded: list[str]) -> None:

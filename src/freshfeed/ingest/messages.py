@@ -3,17 +3,18 @@
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from freshfeed.eventlog import Topic
+from freshfeed.eventlog import FILLER, Topic
 from freshfeed.events import Field, Form, Kind
 from freshfeed.ingest.validation import as_text
 from freshfeed.lake import SERVED_FEATURES, Table
 
 EDITS = Kind("edits", (Field("edit_id", Form.ID), Field("time", Form.TIME)))
+ERASURES = Kind("erasures", (Field("digest", Form.ID), Field("key", Form.ID), Field("asked", Form.NUMBER)))
 PAGES = Kind("served", (Field("request_id", Form.ID), Field("time", Form.TIME)))
 FEATURES = Kind("features", PAGES.fields)
 UNKNOWN = "unknown"
 _FLOAT_BYTES = 4
-_CHANGE_KEYS = ("items", "events", "edits")
+_CHANGE_KEYS = ("items", "events", "edits", "erasures")
 _STRICT = {"columnNameOfCorruptRecord": "_corrupt", "allowSingleQuotes": "false"}
 
 
@@ -22,6 +23,7 @@ def label(messages: DataFrame, topics: dict[str, Topic]) -> DataFrame:
     topic = F.create_map(*[F.lit(part) for name, each in topics.items() for part in (name, each.value)])[F.col("topic")]
     key = F.col("key").cast("string")
     kind = F.when(topic != Topic.CHANGES.value, topic).when(key.isin(*_CHANGE_KEYS), key).otherwise(UNKNOWN)
+    kind = F.when((key == FILLER) & F.col("value").isNull(), FILLER).otherwise(kind)
     return messages.select(topic.alias("topic"), kind.alias("kind"), "partition", "offset", "value")
 
 

@@ -20,7 +20,7 @@ _NEVER = datetime(9000, 1, 1, tzinfo=UTC)  # a query outlives any time that it i
 _EXACT_TIMES = {"timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX", "timeZone": "UTC"}
 
 
-def forwarded(messages: DataFrame, settings: Settings, name: str) -> DataFrame:
+def forwarded(messages: DataFrame, settings: Settings, name: str, redis_url: str | None = None) -> DataFrame:
     """From the Kafka source's rows to the sink's: `topic`, `key` and `value`. No message can make it fail."""
     config, types = settings.inputs[name], settings.feedback.weights
     kind = KINDS[config.kind]
@@ -39,7 +39,7 @@ def forwarded(messages: DataFrame, settings: Settings, name: str) -> DataFrame:
     elif config.flags:
         rows = _filled(rows, "type", F.lit("impression"))
     rows = _per_record(validate(rows, kind, types, _NEVER), kind)
-    ours = rows.mapInArrow(Forwarder(settings, name), Forwarder.schema)
+    ours = rows.mapInArrow(Forwarder(settings, name, redis_url), Forwarder.schema)
     return ours.withColumn("topic", F.concat(F.lit(settings.kafka.prefix), "topic"))
 
 

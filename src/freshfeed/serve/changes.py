@@ -4,21 +4,24 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import orjson
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Log, Topic
 
-FORMAT = 1
+FORMAT, FILE_NAME = 1, "changes.sqlite"
 BATCH = 5000
 _KAFKA_SECONDS, _RECHECK_SECONDS = 3, 15
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS changes (
     topic_id TEXT, offset INT, key BLOB, value BLOB, number INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (topic_id, offset)
 );
@@ -35,6 +38,14 @@ class Mark(NamedTuple):
 class Change(NamedTuple):
     key: bytes
     value: bytes
+
+
+def is_about(value: bytes | None, user_ids: Container[object]) -> bool:
+    """Of a block or a follow."""
+    with suppress(AttributeError, ValueError):
+        event = orjson.loads(value or b"")
+        return event.get("user_id") in user_ids or event.get("person") in user_ids
+    return False
 
 
 class ChangeCopy:
@@ -73,6 +84,28 @@ class ChangeCopy:
     def trim(self, mark: Mark) -> None:
         """Forget what the lake holds."""
         self._delete("topic_id = ? AND offset < ?", *mark)
+
+    def erase(self, user_ids: Container[object], after: int = 0) -> int:
+        """Delete these users' changes, and leave none in the files. Returns a number to go on `after`."""
+        query = f"SELECT rowid, key, value FROM changes WHERE rowid > ? ORDER BY rowid LIMIT {BATCH}"
+        theirs, is_whole = [], not after
+        while True:
+            with self._lock:
+                if not (rows := self._database.execute(query, [after]).fetchall()):
+                    break
+            theirs += [(number,) for number, key, value in rows if key == b"events" and is_about(value, user_ids)]
+            after = rows[-1][0]
+        with self._lock:
+            if theirs:
+                with self._database as database:
+                    database.executemany("DELETE FROM changes WHERE rowid = ?", theirs)
+                database.execute("VACUUM")  # a page that was split may keep a row's old bytes
+            if theirs or is_whole:  # the log also has rows that were trimmed
+                self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return after
+
+    def close(self) -> None:
+        self._database.close()
 
     def strays(self, topic_id: str, covered: Mark) -> list[Change]:
         """The changes of another topic, one that was deleted, that the lake may lack."""

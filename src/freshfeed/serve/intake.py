@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 import orjson
@@ -25,18 +26,23 @@ from freshfeed.serve.bodies import Removal, RuleBody, Signed
 from freshfeed.serve.people import People
 from freshfeed.serve.producer import Message, Producers
 from freshfeed.state.link import RedisDownError
+from freshfeed.state.tombstones import Digests
 from freshfeed.state.user_writes import UserWrites, cells_in
 
 MAX_RECORDS = 10_000
 APPLY_SECONDS = 3
 _INSTANT = timedelta(microseconds=1)
 _REJECT_LENGTH = 10_000
+_FORGOTTEN = "the user is forgotten"
 
 
 class _Batch:
-    """A request's good records with their messages, and its bad ones with their reasons."""
+    """A request's good records with their messages, and its bad ones with their reasons.
 
-    def __init__(self, body: bytes, kind: Kind, checker: Checker) -> None:
+    A forgotten user's go nowhere, not even to the quarantine, and are no fault of the request.
+    """
+
+    def __init__(self, body: bytes, kind: Kind, checker: Checker, forgotten: Digests) -> None:
         try:
             given = orjson.loads(body)
         except orjson.JSONDecodeError as error:
@@ -49,15 +55,21 @@ class _Batch:
         self.values: list[bytes] = []
         self.rejected: list[Record] = []
         self.rejects: list[Message] = []
+        is_forgotten = cache(forgotten.__contains__) if forgotten and kind is not ITEMS else None
         for index, each in enumerate(given):
+            if is_forgotten and isinstance(each, dict) and is_forgotten(str(each.get("user_id", ""))):
+                self.rejected.append({"index": index, "reason": _FORGOTTEN})
+                continue
             try:
                 record = checker.check(each, self.now)
+                if is_forgotten and "aliases" in record:
+                    record["aliases"] = [alias for alias in record["aliases"] if not is_forgotten(alias)]
                 self.values.append(encoded(record))
                 self.records.append(record)
             except FreshfeedError as error:
                 self.rejected.append({"index": index, "reason": str(error)})
                 self.rejects.append((Topic.REJECTS, None, _reject(kind, each, str(error))))
-        if self.rejected and not self.records:
+        if self.rejects and not self.records:
             metrics.of(metrics.RECORDS, kind.name, "rejected").inc(len(given))
             raise FreshfeedError(
                 f"No record is valid, so nothing was stored. In the first: {self.rejected[0]['reason']}."
@@ -147,6 +159,10 @@ class Intake:
             raise FreshfeedError(
                 f"No source reads the pool {rule.pool!r}. There are: {', '.join(sorted(self._plans.pools))}."
             )
+        if rule.source and rule.source not in self._plans.source_names:
+            raise FreshfeedError(
+                f"No source is named {rule.source!r}. There are: {', '.join(self._plans.source_names)}."
+            )
         subject = rule.model_dump_json(exclude={"position", "factor"})
         rule_id = body.rule_id or hashlib.blake2b(subject.encode(), digest_size=8).hexdigest()
         if rule_id not in standing and len(standing) >= MAX_RULES:
@@ -171,11 +187,14 @@ class Intake:
         return edit
 
     def _batch(self, body: bytes, kind: Kind) -> _Batch:
-        return _Batch(body, kind, self._checkers[kind.name])
+        return _Batch(body, kind, self._checkers[kind.name], self._viewer.view().forgotten)
 
     async def _send(self, messages: list[Message]) -> bool:
         """Make them durable, and wait a while for this host's loader to apply the changes among them."""
-        offset = await self._producers.send(messages) if messages else -1
+        return await self.applied(await self._producers.send(messages) if messages else -1)
+
+    async def applied(self, offset: int) -> bool:
+        """Wait a while for this host's loader to get past an offset of `changes`."""
         deadline = time.monotonic() + APPLY_SECONDS
         while self._viewer.board[shared.APPLIED] <= offset:
             if time.monotonic() > deadline:

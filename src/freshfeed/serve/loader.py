@@ -18,8 +18,9 @@ from freshfeed.eventlog import Log
 from freshfeed.live.pool import Pool
 from freshfeed.models.packing import unpacked
 from freshfeed.serve import shared
-from freshfeed.serve.changes import Change, ChangeCopy, Mark, Tail
+from freshfeed.serve.changes import FILE_NAME, Change, ChangeCopy, Mark, Tail
 from freshfeed.serve.copy_keeper import CopyKeeper
+from freshfeed.serve.forgotten import ForgottenKeeper
 from freshfeed.serve.item_mirror import ItemMirror
 from freshfeed.serve.keepers import BlockKeeper, ItemKeeper, RuleKeeper, draft_lists, item_writes
 from freshfeed.serve.lake_reader import LakeReader, Snapshot
@@ -38,7 +39,7 @@ class Loader:
     def __init__(self, settings: Settings, folder: Path, log: Log, store: Store) -> None:
         self._settings, self._log = settings, log
         self._lake, self._mirror = LakeReader(settings), ItemMirror(store)
-        self._copy = ChangeCopy(folder.parent / "changes.sqlite")
+        self._copy = ChangeCopy(folder.parent / FILE_NAME)
         sharer = shared.Sharer(folder)
         self._board, self._new_draft = sharer.board, sharer.draft
         self._lock = threading.Lock()
@@ -46,6 +47,7 @@ class Loader:
         self._signals = SignalKeeper(settings, store, self._new_draft, lambda items: self._items.items.born_of(items))
         self._models = ModelKeeper(settings, self._lake, store, self._new_draft)
         self._copies = CopyKeeper(store, self._new_draft)
+        self._forgotten = ForgottenKeeper(self._lake, self._copy, self._new_draft)
         self._items: ItemKeeper
         self._blocks: BlockKeeper
         self._names: dict[str, str] = {}  # of the snapshots in use
@@ -64,13 +66,13 @@ class Loader:
                 on_failure()
 
         def start() -> None:
+            self._forgotten.start()
             self._refresh()
             self._models.refresh()
             self._refresh_copies()
             tail = Tail(self._log, self._copy, self._covered)
-            watches = [
-                partial(self._watch_lake, each) for each in (self._refresh, self._models.refresh, self._refresh_copies)
-            ]
+            refreshes = self._refresh, self._models.refresh, self._refresh_copies, self._forgotten.refresh
+            watches = [partial(self._watch_lake, each) for each in refreshes]
             for loop in (*watches, self._follow_signals, partial(self._feed_mirror, tail)):
                 threading.Thread(target=guarded, args=[loop], daemon=True).start()
             self._follow(tail, on_ready)
@@ -108,6 +110,7 @@ class Loader:
         return not furthest.offset or (furthest.topic_id == tail.position.topic_id and furthest <= tail.position)
 
     def _apply(self, changes: list[Change], end: Mark) -> None:
+        self._forgotten.apply(changes)
         with self._lock:
             # The pool may hold the first of them already, and an import's later word on the same items.
             pool = self._marks[lake_format.POOL]

@@ -5,7 +5,7 @@ failover lost.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -18,7 +18,7 @@ from freshfeed.live.cells import Cells, merged
 from freshfeed.live.person import NO_PAST, Past, Person
 from freshfeed.live.user import DAY, UserState
 from freshfeed.serve import metrics
-from freshfeed.state.journals import Journals, UserKeys, state_of
+from freshfeed.state.journals import FORGOTTEN, Journals, UserKeys, state_of
 from freshfeed.state.link import Address, RedisDownError, RedisLink
 from freshfeed.store import Shelf, Store
 
@@ -50,9 +50,15 @@ class Copy:
         )
 
 
+class _ForgottenError(Exception): ...
+
+
 class People:
-    def __init__(self, link: RedisLink, store: Store, settings: Settings) -> None:
-        self._link, self._store = link, store
+    def __init__(
+        self, link: RedisLink, store: Store, settings: Settings, is_forgotten: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        """`is_forgotten` answers from memory, for when Redis is down or has lost its marks."""
+        self._link, self._store, self._is_forgotten = link, store, is_forgotten
         self.journals = Journals(link, int(settings.seen.days * DAY))
         room = settings.serve.user_copies_mb * 2**20
         self._copies: TTLCache[str, Copy] = TTLCache(room, COPY_SECONDS, getsizeof=lambda copy: copy.size)
@@ -66,12 +72,17 @@ class People:
         return self._locks.setdefault(user_id, asyncio.Lock())
 
     async def read(self, user_id: str, version: str | None, now: float) -> tuple[Person, bool]:
-        """The person behind an id, and whether some of it may be missing or stale."""
-        copy, is_stale = await self._refreshed(user_id, version, now)
-        person = Person((user_id,), copy.state, copy.past, copy.cells)
-        if not (owner := copy.owner):
-            return person, is_stale
-        copy, is_stale = await self._refreshed(owner, version, now)
+        """The person behind an id, and whether some of it may be missing or stale. A forgotten one is anonymous."""
+        try:
+            copy, is_stale = await self._refreshed(user_id, version, now)
+            person = Person((user_id,), copy.state, copy.past, copy.cells)
+            if not (owner := copy.owner):
+                return person, is_stale
+            copy, is_stale = await self._refreshed(owner, version, now)
+        except _ForgottenError as error:
+            for each in (user_id, *error.args):
+                self._copies.pop(each, None)
+            return Person(), False
         return Person((user_id, owner), copy.state, copy.past, copy.cells, person.attributes), is_stale
 
     async def commit(self, person: Person, page: bytes, now: float) -> bool:
@@ -131,6 +142,8 @@ class People:
             copy.cells = merged(copy.cells, cells)
 
     async def _refreshed(self, user_id: str, version: str | None, now: float) -> tuple[Copy, bool]:
+        if self._is_forgotten(user_id):
+            raise _ForgottenError(user_id)
         copy, is_stale = self._copy(user_id), False
         keys, held = copy.keys, copy.state
         addresses: list[Address] = [(keys.journal, b""), (keys.fields, b"")]
@@ -141,6 +154,8 @@ class People:
             addresses += [self._address(str(version), shelf, user_id) for shelf in _SHELVES]
         try:
             journal, fields, *more = await self._link.fetch(addresses)
+            if journal == FORGOTTEN:
+                raise _ForgottenError(user_id)
             stored = state_of(more.pop(0) if wants_snapshot else held.snapshot, journal)
             if stored.folded and not stored.snapshot.startswith(stored.header):
                 [stored] = await self.journals.read([keys])

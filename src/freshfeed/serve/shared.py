@@ -26,17 +26,19 @@ from freshfeed.models.columns import Column
 from freshfeed.models.ranker import Card, Ranker
 from freshfeed.models.serving import Model
 from freshfeed.serve.sessions import Sessions
+from freshfeed.state.tombstones import Digests
 from freshfeed.store import refreshed_list
 
 
 class Part(IntEnum):
     """Its place on the board holds the number of its current folder; 0 until there is one."""
 
-    CATALOGUE, LISTS, BLOCKS, RULES, SIGNALS, MODELS, COPIES = range(7)
+    CATALOGUE, LISTS, BLOCKS, RULES, SIGNALS, MODELS, COPIES, FORGOTTEN = range(8)
 
 
 # Further places: whether the loader has caught up, and the offset in `changes` below which it has applied all.
 READY, APPLIED, _PLACES = range(len(Part), len(Part) + 3)
+DIGESTS = "digests.npy"
 
 
 class Sharer:
@@ -90,6 +92,7 @@ class View:
     rules: dict[str, Edit]
     edits: list[Edit]  # the latest, oldest first
     numbers: bytes
+    forgotten: Digests
 
 
 class Viewer:
@@ -116,7 +119,7 @@ class Viewer:
                 folder = _folder_of(self._folder, part, numbers[part])
                 about = orjson.loads((folder / "about.json").read_bytes())
                 self._parts[part] = numbers[part], self._openers[part](folder, about), about
-        items, (lists, sequences), blocks, (rules, edits, rulebook), live, models, copies = (
+        items, (lists, sequences), blocks, (rules, edits, rulebook), live, models, copies, forgotten = (
             self._parts[part][1] for part in Part
         )
         night, stream = self._parts[Part.LISTS][2], self._parts[Part.SIGNALS][2]
@@ -131,7 +134,7 @@ class Viewer:
             sequences=sequences,
         )
         versions = night["versions"] | self._parts[Part.CATALOGUE][2]["versions"]
-        return View(world, versions, stream.get("layout"), rules, edits, numbers.tobytes())
+        return View(world, versions, stream.get("layout"), rules, edits, numbers.tobytes(), forgotten)
 
 
 def _open_board(folder: Path, mode: Any) -> Records:
@@ -166,6 +169,7 @@ _OPENERS: dict[Part, Callable[[Path, dict[str, Any]], Any]] = {
     Part.LISTS: _lists,
     Part.COPIES: lambda folder, about: _mapped(folder, {"copies": SLOT})["copies"],
     Part.BLOCKS: lambda folder, about: _mapped(folder, {"blocks": SLOT})["blocks"],
+    Part.FORGOTTEN: lambda folder, about: Digests(np.load(folder / DIGESTS, "r").view(np.ndarray)),
     Part.RULES: _rules,
     Part.SIGNALS: lambda folder, about: signals.viewed(_mapped(folder, signals.DTYPES), set(about["whole"])),
 }

@@ -44,6 +44,10 @@ offsets.topic.replication.factor=1
 group.initial.rebalance.delay.ms=0
 # The disk space of deleted records comes back a segment at a time.
 log.segment.bytes=134217728
+# And soon, so that an erasure is not undone by a stop.
+log.retention.check.interval.ms=2000
+log.segment.delete.delay.ms=2000
+log.initial.task.delay.ms=2000
 log.cleaner.dedupe.buffer.size=2097152
 # After a crash, the broker cannot register again until its old session is over.
 broker.heartbeat.interval.ms=500

@@ -1,17 +1,20 @@
 """Users' live state in Redis: its keys, and the three writes to it. Each may be repeated."""
 
-import base64
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from freshfeed.live.user import ENTRY, FIRST_HEADER, HEADER_BYTES, LONG_JOURNAL_BYTES, UserState
 from freshfeed.state.link import RedisLink, Script
+from freshfeed.state.tombstones import key_of
 
+# In place of a forgotten user's journal, for good. Every script that writes a user's keys looks for it first.
+# It is blank, so that no id equals it.
+FORGOTTEN = b" "
 # Each script takes a user's journal and snapshot as keys, and their lifetime as the first argument.
 # A journal is SET and not APPENDed to, since APPEND doubles a string's memory.
 _PRELUDE = f"""
 local text = redis.call('GET', KEYS[1]) or string.char({", ".join(map(str, FIRST_HEADER))})
+if text == '{FORGOTTEN.decode()}' then return 0 end
 local function store(journal)
     redis.call('SET', KEYS[1], journal, 'EX', ARGV[1])
     redis.call('EXPIRE', KEYS[2], ARGV[1])
@@ -42,18 +45,22 @@ class UserKeys(NamedTuple):
     owner: str  # who first claimed this id as an alias
     marks: str  # the stream's: the keys of the latest events
     likes: str  # and the latest positives
+    devices: str  # a hash of the aliases that this id claimed first
 
     @classmethod
     def of(cls, prefix: str, user_id: str) -> "UserKeys":
-        """A digest keeps keys short and the id out of them. The braces put a user's keys in one cluster slot."""
-        digest = base64.urlsafe_b64encode(hashlib.blake2b(user_id.encode(), digest_size=12).digest()).decode()
-        stem = f"{prefix}u{{{digest}}}"
-        return cls(stem + "j", stem + "s", stem + "f", stem + "o", stem + "m", stem + "l")
+        return cls.named(prefix, key_of(user_id))
+
+    @classmethod
+    def named(cls, prefix: str, name: str) -> "UserKeys":
+        """The braces put a user's keys in one cluster slot."""
+        stem = f"{prefix}u{{{name}}}"
+        return cls(stem + "j", stem + "s", stem + "f", stem + "o", stem + "m", stem + "l", stem + "d")
 
 
 def state_of(snapshot: bytes | None, journal: bytes | None) -> UserState:
     """A journal without its own snapshot, as after an eviction, stands alone."""
-    journal = journal or FIRST_HEADER
+    journal = journal if journal and journal != FORGOTTEN else FIRST_HEADER
     return UserState(snapshot if snapshot and snapshot.startswith(journal[:HEADER_BYTES]) else FIRST_HEADER, journal)
 
 

@@ -14,7 +14,7 @@ from freshfeed.incremental.steps import Changes, UserStep
 from freshfeed.live.entries import entries_of, served_entries
 from freshfeed.live.person import group_of
 from freshfeed.live.user import DAY, retractions
-from freshfeed.state.journals import Journals, UserKeys
+from freshfeed.state.journals import FORGOTTEN, Journals, UserKeys
 from freshfeed.state.link import Script
 from freshfeed.state.shelved import ShelvedFacts, categories_of
 from freshfeed.state.user_writes import UserWrites
@@ -25,8 +25,10 @@ from freshfeed.stream.ready import write_ready_lists
 
 _SIGN = Script("redis.call('SETRANGE', KEYS[1], ARGV[1], 'x') redis.call('EXPIRE', KEYS[1], 3600)")
 _READ = Script("return redis.call('MGET', unpack(KEYS))")
-# Takes pairs of a record, empty for none, and its lifetime. A task that was given up must not undo a later batch.
-_WRITE = Script("""
+# Takes pairs of a record, empty for none, and its lifetime; and the journal as one more key.
+# A task that was given up must not undo a later batch.
+_WRITE = Script(f"""
+if redis.call('GET', table.remove(KEYS)) == '{FORGOTTEN.decode()}' then return end
 for at, key in ipairs(KEYS) do
     local record = ARGV[2 * at - 1]
     if record ~= '' then
@@ -73,6 +75,8 @@ class UsersTask:
         people, entries = {}, defaultdict(bytes)  # type: dict[str, str], dict[UserKeys, bytes]
         for user_id, owner, record, held in zip(user_ids, owners, records, stored, strict=True):
             old_marks, likes[user_id], journal, fields = held
+            if journal == FORGOTTEN:
+                continue
             group = group_of(record, fields, settings.popular.group_by)
             marks[user_id] = step.add(user_id, activity[user_id], old_marks, group)
             people[user_id] = owner.decode() if owner else user_id
@@ -101,9 +105,9 @@ class UsersTask:
         config = self._settings.stream
         marks_seconds, likes_seconds = int(3600 * config.duplicate_hours) + 1, int(DAY * config.history_days) + 1
         calls = [
-            ((keys.marks, keys.likes), (marks[user_id], marks_seconds, likes.get(user_id, b""), likes_seconds))
+            ((keys.marks, keys.likes, keys.journal), (own, marks_seconds, likes.get(user_id, b""), likes_seconds))
             for user_id, keys in self._keys.items()
-            if marks[user_id]
+            if (own := marks.get(user_id))
         ]
         await self._job.link.run_each(_WRITE, calls)
 

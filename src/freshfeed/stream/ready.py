@@ -26,16 +26,13 @@ from freshfeed.live.hot_lists import Lists
 from freshfeed.live.labels import Label, text_key
 from freshfeed.live.person import Past, Person
 from freshfeed.live.pool import Pool
-from freshfeed.state.journals import Journals, UserKeys
+from freshfeed.state.erasures import ready_key
+from freshfeed.state.journals import FORGOTTEN, Journals, UserKeys
 from freshfeed.state.shelved import known_records
 from freshfeed.store import Shelf, is_servable
 from freshfeed.stream.job import Job
 
 _CANDIDATES_PER_PLACE = 3  # some turn out to be hidden
-
-
-def ready_key(prefix: str, user_id: str) -> str:
-    return f"{prefix}ready:{user_id}"
 
 
 async def write_ready_lists(job: Job, journals: Journals, user_ids: Sequence[str]) -> None:
@@ -56,6 +53,9 @@ async def write_ready_lists(job: Job, journals: Journals, user_ids: Sequence[str
         commands.append(("SET", ready_key(store.prefix, person.ids[0]), text, "EX", user.DAY))
         served[own_keys] = served_entries(chosen, now, None)
     store.pipelined(commands)
+    # Asked afterwards: whoever is forgotten later than this has their list deleted then.
+    marks = store.pipelined(("GETRANGE", each.journal, 0, len(FORGOTTEN)) for each in keys)
+    store.pipelined(("DEL", command[1]) for command, mark in zip(commands, marks, strict=True) if mark == FORGOTTEN)
     await journals.add(served, now)
 
 

@@ -22,8 +22,12 @@ from freshfeed.eventlog import TIMEOUT_SECONDS, Topic
 from freshfeed.frames import DAY_MICROS
 from freshfeed.incremental.tables import table_names
 from freshfeed.lake import EVENTS, PUBLISHED, SERVED, USERS, Lake
+from freshfeed.lake_format import ERASURES
+from freshfeed.serve.forgetting import stored
+from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.services.kafka_server import open_log
 from freshfeed.services.redis_server import open_store, save
+from freshfeed.state.erasures import mark, mend
 from freshfeed.state.progress import LIVE_TOPICS, REBUILDING, WRITER, Progress, read_progress, swap_progress
 from freshfeed.state.shards import RedisTables, drop_epochs
 from freshfeed.stream.batches import Batches
@@ -65,6 +69,9 @@ def rebuild_live_state(spark: SparkSession, settings: Settings, say: Say) -> dic
     drop_epochs(store, but=old.epoch if old else None)
     with turn(settings):
         done, versions = archived(lake), {table: lake.version(table) for table in (EVENTS, SERVED, USERS)}
+    tombstones = stored(LakeReader(settings).open(ERASURES))
+    mend(store, settings, tombstones)
+    mark(store, tombstones)  # one node of a cluster may have lost its marks alone
     starts, published = log.starts(TIMEOUT_SECONDS), lake.stamp(PUBLISHED)
     events = read_log(lake, versions[EVENTS])
     counts = _days_to_replay(events_per_day(events), settings, published.get("day"))

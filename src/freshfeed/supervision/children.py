@@ -17,7 +17,8 @@ import psutil
 
 from freshfeed.supervision.notes import Note
 
-NAMES = {"nightly": "`nightly`", "train": "`train`", "api": "the API", "stream": "the stream"}  # in stopping order
+# In stopping order.
+NAMES = {"nightly": "`nightly`", "erase": "`erase`", "train": "`train`", "api": "the API", "stream": "the stream"}
 STOP_SECONDS, ORPHAN_SECONDS = 40, 3
 MAX_LOG_BYTES = 10_000_000
 # A session's id may be a stranger's after a reboot, so its members must also have this in their environment.
