@@ -1,5 +1,6 @@
 """The demo's first act, in a process of its own that takes its JVM with it: import, a night, and recommendations."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
@@ -33,13 +34,15 @@ def build(context: typer.Context) -> None:
         from freshfeed.lake import FEEDBACK
 
         importer = Importer(spark, settings)
-        for kind, each in staged:
-            with step(f"importing {kind.name}"):
-                summary = importer.files(each, kind)
-            if settings.serve.demo != "simulated":
-                print_summary(summary, kind)
-                print(flush=True)
-        run_nightly(spark, settings, steps=list(JOBS), say=say, step=step)  # `recommend` needs no model
+        with step("importing"), ThreadPoolExecutor() as threads:  # they share no table
+            imports = {kind: threads.submit(importer.files, each, kind) for kind, each in staged}
+        summaries = {kind: each.result() for kind, each in imports.items()}
+        is_own = settings.serve.demo != "simulated"  # only then are the details of any interest
+        for kind, summary in summaries.items() if is_own else ():
+            print_summary(summary, kind)
+            print(flush=True)
+        # Without training, since `recommend` needs no model.
+        run_nightly(spark, settings, steps=list(JOBS), say=say if is_own else lambda _: None, step=step)
         liked = importer.lake.read(FEEDBACK).where("strength > 0").groupBy("user_id").count()
         gaps = liked.selectExpr("user_id", f"abs(count - {_TELLING_HISTORY}) AS gap")
         users = [row.user_id for row in gaps.sort("gap", "user_id").head(2)]

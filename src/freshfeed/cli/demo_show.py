@@ -26,7 +26,7 @@ from freshfeed.services.kafka_server import PrivateKafka
 from freshfeed.services.ports import listen_on
 from freshfeed.supervision.notes import Note
 
-MIN_USERS = 150  # per arm, in the report that is shown. To wait for significance instead would bias it
+MIN_USERS = 100  # per arm, in the report that is shown. To wait for significance instead would bias it
 _NEWS_SECONDS = 30
 
 
@@ -58,6 +58,7 @@ class Show:
 
     def build(self, warms: bool) -> None:
         """Until the first recommendations are printed."""
+        say("First the log is imported, and the nightly jobs run. Then the API and the stream start.")
         building = self._crew.start("freshfeed.cli.demo_build", *self._place, "build")
         warming = self._crew.start("freshfeed.demo.warming", str(self._settings.home)) if warms else None
         try:

@@ -11,6 +11,8 @@ from freshfeed.demo.topics import REUPLOAD_SUFFIXES, REUPLOADERS, TOPICS, Topic
 DAY = 86_400
 REUPLOAD_SHARE = 0.08
 _AGE_DAYS = 60  # of the oldest video at the start
+_SHORTEST, _LONGEST = 60, 900
+_HALVING_SECONDS = 300  # of a video's appeal. The formula knows nothing of length, so a model has something to learn
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Video:
 class Catalogue:
     def __init__(self, size: int, now: float, random: Random) -> None:
         self._random, self._ideas = random, _ideas(random)
-        self._polish = {channel: random.uniform(0.6, 1) for topic in TOPICS for channel in topic.channels}
+        self._polish = {channel: random.uniform(0.7, 1) for topic in TOPICS for channel in topic.channels}
         self.videos: dict[str, Video] = {}
         self._originals: list[Video] = []
         for age in sorted((random.uniform(0, _AGE_DAYS * DAY) for _ in range(size)), reverse=True):
@@ -63,9 +65,9 @@ class Catalogue:
         random, (topic, subject, form, part) = self._random, next(self._ideas)
         title = form.format(subject) + (f", part {part}" if part > 1 else "")
         title, channel = title[0].upper() + title[1:], random.choice(topic.channels)
-        style, seconds = topic.formats[form], random.randint(60, 900)
+        style, seconds = topic.formats[form], random.randint(_SHORTEST, _LONGEST)
         text = f"{title}. A video about {subject}, from {channel}."
-        appeal = random.betavariate(2, 2) * self._polish[channel] * (1 - seconds / 1800)
+        appeal = random.betavariate(5, 2) * self._polish[channel] * 0.5 ** ((seconds - _SHORTEST) / _HALVING_SECONDS)
         return Video(item_id, item_id, title, text, topic.name, subject, style, channel, seconds, now, appeal)
 
     def _copy(self, item_id: str, now: float) -> Video:

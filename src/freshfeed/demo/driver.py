@@ -15,8 +15,8 @@ from freshfeed.errors import FreshfeedError
 
 SCENE = "simulated"  # of all the audience's pages and events
 # Pages a second. The first ones come faster, so that a result and a model need no long wait.
-RUSH_PACE, RUSH_PAGES, PACE = 40, 4000, 5
-MAX_PAGES = 20_000  # about an hour. All that the audience does is stored, so this bounds the disk and the memory
+RUSH_PACE, RUSH_PAGES, PACE = 40, 6000, 5
+MAX_PAGES = 20_000  # about 50 minutes. All that the audience does is stored, so this bounds the disk and the memory
 PAGES_PER_UPLOAD = 25
 _TIMEOUT_SECONDS, _STEP_SECONDS = 10, 1
 

@@ -22,7 +22,7 @@ EXPERIMENT = "popular_or_full"
 # What says how to read and rank a log. A section that is not named here, such as a new one, never reaches the demo.
 _OWN_SECTIONS = {
     *("feedback", "lists", "vectors", "building", "blocks", "profiles", "popular", "recommend"),
-    *("feed", "scenes", "features", "objectives", "index", "pool", "seen", "stream"),
+    *("feed", "scenes", "features", "objectives", "index", "pool", "seen", "stream", "data_check", "quality_gate"),
 }
 _FOREIGN_VARIABLES = ("FRESHFEED_", "MLFLOW_")
 # What is trending, filled up by last night's popularity. It keeps the full feed's filters and spacing.
@@ -44,10 +44,10 @@ _SIMULATED: Overlay = {
         }
     },
     "stream": {"replay_days": 1},
-    "kafka": {"archive_seconds": 20},
-    "samples": {"every_seconds": 40, "late_minutes": 1, "grace_seconds": 5},
+    "kafka": {"archive_seconds": 30},
+    "samples": {"every_seconds": 30, "late_minutes": 1, "grace_seconds": 5},
     "objectives": dict.fromkeys(("click", "positive", "long_watch", "conversion"), _WINDOW),
-    "reports": {"every_minutes": 0.25},
+    "reports": {"every_minutes": 0.4},
     "training": {"every_minutes": 3, "holdout": 0.25, "trees": 50},
     "online": {"pull_seconds": 10, "save_seconds": 60},
     "monitoring": {"every_minutes": 2, "window_minutes": 5},

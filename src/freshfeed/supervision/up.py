@@ -19,6 +19,7 @@ from freshfeed.supervision import notes
 from freshfeed.supervision.alerts import Incidents
 from freshfeed.supervision.checks import StreamCheck, check_api
 from freshfeed.supervision.children import Child, stop_leftovers
+from freshfeed.supervision.eraser import Eraser
 from freshfeed.supervision.job import Job, run_jobs
 from freshfeed.supervision.keeper import TICK_SECONDS, Context, Keeper, Part
 from freshfeed.supervision.relay import relay_faults
@@ -44,6 +45,7 @@ def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) 
             context = Context(home, settings.watchdog, Incidents(settings, say), say, Event())
             trainer = Trainer(settings, command, context)
             schedule = Schedule(settings, command, context, trainer.take_over)
+            jobs = [schedule, Eraser(settings, command, context), trainer]
             api = Part(
                 "api",
                 "The API",
@@ -63,7 +65,7 @@ def run(settings: Settings, command: Sequence[str], port: int | None, say: Say) 
                 wiring=servers.addresses,
             )
             try:
-                _supervise(settings, [schedule, trainer], [api, stream], servers, context, signals)
+                _supervise(settings, jobs, [api, stream], servers, context, signals)
             finally:
                 note.delete()
         say("Stopped.")
