@@ -48,9 +48,9 @@ def tune(
     say(f"Validating on {f'the events from {cut:%Y-%m-%d %H:%M} on' if cut else 'a random tenth of the pairs'}")
     later = events.where(is_held_out)
     lists = ListTrials(Prepared.of(events.where(~is_held_out), later, settings, **given), k)
-    if (users := len(lists.ndcg(lists.start))) < _LEAST_CASES:
-        raise FreshfeedError(f"Only {users} users have a new positive to validate on. Give an earlier --cut.")
-    say(f"Trying {trials} settings of the lists on {users:,} users")
+    if lists.users < _LEAST_CASES:
+        raise FreshfeedError(f"Only {lists.users} users have a new positive to validate on. Give an earlier --cut.")
+    say(f"Trying {trials} settings of the lists on {lists.users:,} users")
     found = search(lists.start, lists.ranges, lists.ndcg, trials)
     found = found._replace(values=lists.scored(found.values))
     report = {"lists": _told(found, lists.alone(lists.start | found.values))}

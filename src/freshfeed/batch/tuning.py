@@ -1,7 +1,7 @@
 """Searching the settings of the lists with Optuna. Spark prepares the arrays once, and each trial runs the kernels."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -105,15 +105,16 @@ class ListTrials:
         self._table = routed(people, others, POPULAR.empty(people.sparkSession), settings, 1).toArrow().sort_by("key")
         self._truth = data.truth.relevant.join(people, "user_id", "left_semi").toArrow().sort_by("user_id")
         self._relevant = flat(self._truth["relevant"])[0]
+        self.users = len(self._truth)
         self._with_popular = cache(self._blending)
         self._neighbours = lru_cache(len(self._counted) + 1)(self._counted_list)
 
-    @property
+    @cached_property
     def start(self) -> Values:
         settings = self._settings.model_dump(include={"lists", "recommend", "popular"})
         return {key: reduce(getitem, key.split("."), settings) for key in self.ranges}
 
-    @property
+    @cached_property
     def ranges(self) -> dict[str, Range]:
         """The first list keeps its weight, since only the ratios count. No trial can judge an empty one."""
         filled = {*self._counted, *self._table["list"].unique().to_pylist()}
