@@ -7,7 +7,8 @@ export EVENTS ITEMS
 demo: setup
 	@$(BIN)/freshfeed --home .freshfeed demo $${EVENTS:+--events "$$EVENTS"} $${ITEMS:+--items "$$ITEMS"} $(OPTIONS)
 
-test: setup .venv/dev.done
+test: setup .venv/dev.done .venv-airflow/done
+	@scripts/setup.sh browser
 	@$(MAKE) --no-print-directory --keep-going -j2 test-timed test-patient
 
 # Much of these is waiting for servers, so the others fill the cores meanwhile.
@@ -17,7 +18,8 @@ test-timed:
 test-patient:
 	nice $(BIN)/python -m pytest -m 'patient and not long' -p no:cacheprovider
 
-test-long: setup .venv/dev.done
+test-long: setup .venv/dev.done .venv-airflow/done
+	@scripts/setup.sh s3
 	$(BIN)/python -m pytest -m long
 
 lint: .venv/dev.done
@@ -40,4 +42,10 @@ setup: .venv/base.done
 
 .venv/dev.done: .venv/base.done
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	@touch $@
+
+# Apart, since Airflow's pyspark-client would overwrite pyspark.
+.venv-airflow/done: airflow_dags/requirements.txt | .venv/base.done
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-airflow
+	$(BIN)/uv pip install --quiet --python .venv-airflow/bin/python --requirement $<
 	@touch $@

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Gets what pip cannot. `python` makes .venv; `programs` finds or installs Java and redis-server.
+# Gets what pip cannot. `python` makes .venv; `programs` finds or installs Java and redis-server;
+# `browser` and `s3` get what only the tests need.
 # What lands outside PATH is linked into .venv/bin, where Freshfeed looks first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -7,13 +8,14 @@ cd "$(dirname "$0")/.."
 has() { command -v "$1" >/dev/null 2>&1; }
 
 # provide PROGRAM APT_PACKAGES BREW_FORMULA CONDA_PACKAGE; sets $folder if the program is then not on PATH.
+# APT_PACKAGES is empty where Debian has none.
 provide() {
   local conda tools="$PWD/.tools/$1" sudo=""
   conda=$(command -v micromamba || command -v mamba || command -v conda || true)
   [ "$(id -u)" = 0 ] || sudo=sudo
   folder=""
   echo "Installing $1..." >&2
-  if has apt-get && { [ -z "$sudo" ] || { [ -z "$conda" ] && has sudo; }; }; then
+  if [ -n "$2" ] && has apt-get && { [ -z "$sudo" ] || { [ -z "$conda" ] && has sudo; }; }; then
     $sudo apt-get update -qq
     # shellcheck disable=SC2086  # one word per package
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $2 >/dev/null
@@ -61,6 +63,21 @@ case "$1" in
     if ! has redis-server && [ ! -x .venv/bin/redis-server ]; then
       provide redis-server redis-server redis redis-server
       link redis-server
+    fi
+    ;;
+  browser)
+    if ! has chromium && [ ! -x .venv/bin/chromium ]; then
+      if has apt-get && grep -qs '^ID=debian' /etc/os-release; then
+        provide chromium "--no-install-recommends chromium fonts-dejavu-core" "" ""
+      else  # Ubuntu has it only as a snap, and conda-forge not at all
+        .venv/bin/playwright install --only-shell chromium
+      fi
+    fi
+    ;;
+  s3)
+    if ! has weed && [ ! -x .venv/bin/weed ]; then
+      provide weed "" seaweedfs seaweedfs
+      link weed
     fi
     ;;
 esac

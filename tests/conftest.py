@@ -33,6 +33,10 @@ for name in [name for name in os.environ if name.startswith("FRESHFEED_") and "J
 ALL_LISTS = {name: each.model_dump(exclude_defaults=True) for name, each in DEFAULT_LISTS.items()}
 COUNTED_LISTS = {name: ALL_LISTS[name] for name in ("rp3beta", "itemcf")}
 PATIENT = {
+    "airflow",
+    "night_steps",
+    "notebooks",
+    "pages",
     "built_lists",
     "tune",
     "vectors",

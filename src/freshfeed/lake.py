@@ -4,10 +4,11 @@ import json
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from delta.tables import DeltaTable
 from pyspark.sql import Column, DataFrame, Observation, SparkSession
@@ -17,6 +18,7 @@ from pyspark.sql.types import StructType
 from freshfeed import events, lake_format
 from freshfeed.config import Settings
 from freshfeed.lake_format import FORMAT, FORMAT_KEY, STAMP_KEY, check_format
+from freshfeed.s3.writers import admit, only_writer
 
 DAY_SECONDS = 86_400
 # Rows are in no order, so minima and maxima would skip no file; they would only copy ids into the Delta log.
@@ -69,6 +71,10 @@ FEEDBACK = Table(
 )
 LISTS = Table("lists", f"list string, item_id string, {_RANKED}")
 FILES = Table(lake_format.FILES, "name string, part int, bytes binary")
+NIGHT = Table("night", "day date", keep_days=1)  # its stamp: what the check saw, and which lists passed the gate
+# What the job `vectors` leaves for a job `lists` in another session.
+VECTOR_FILES = Table("vector_files", FILES.schema, keep_days=1)
+VECTOR_LISTS = Table("vector_lists", LISTS.schema, keep_days=1)
 LABELS = Table("labels", "pair string, item long, other long, item_id string, other_id string, relevant boolean")
 ITEM_STATS = Table(
     "item_stats",
@@ -96,7 +102,7 @@ EDITS = Table(lake_format.EDITS, "edit_id string, time timestamp, record string"
 SERVED = Table(
     "served",
     "request_id string, time timestamp, route string, user_id string, scene string, fallback boolean, "
-    "degraded boolean, arms map<string,string>, versions map<string,string>, "
+    "degraded boolean, arms map<string,string>, versions map<string,string>, forced array<string>, "
     "items array<struct<item_id:string,position:int,score:float,source:string,because:string,slot:string>>, day date",
     partition="day",
 )
@@ -121,20 +127,42 @@ MODELS = Table(lake_format.MODELS, "model binary, version long", partition="vers
 CHAMPION = Table(lake_format.CHAMPION, "version long", keep_days=1)
 ONLINE = Table("online", "model binary", keep_days=1)
 MONITORING = Table(lake_format.MONITORING, "time timestamp", keep_days=1)
+ASSIGNMENTS = Table("assignments", "user_id string, experiment string, arm string, time timestamp")
+REPORTS = Table(lake_format.REPORTS, "time timestamp", keep_days=1)
 EXCLUSIONS = Table(
     "exclusions",
     "id string, kind string, start timestamp, end timestamp, condition string, blocks boolean, note string, "
     "added timestamp",
 )
-APPENDED = (EVENTS, SERVED, SERVED_FEATURES, QUARANTINE, EDITS, ITEMS, USERS)  # a little at a time, by the archive
+ERASURES = Table(
+    lake_format.ERASURES, "digest string, key string, asked double, deleted double, due double, done double"
+)
+# A little at a time, by the archive.
+APPENDED = (EVENTS, SERVED, SERVED_FEATURES, QUARANTINE, EDITS, ITEMS, USERS, ERASURES)
 RECORDS = {table.name: table for table in (EVENTS, ITEMS, USERS)}
+
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _writes(method: Callable[Concatenate["Lake", Table, _P], _R]) -> Callable[Concatenate["Lake", Table, _P], _R]:
+    """For every method that commits to its table or deletes its files. On S3, one driver at a time may."""
+
+    @wraps(method)
+    def alone(lake: "Lake", table: Table, /, *arguments: _P.args, **named: _P.kwargs) -> _R:
+        with only_writer(lake.spark, lake.settings, table.name):
+            return method(lake, table, *arguments, **named)
+
+    return alone
 
 
 class Lake:
     """The tables under one URL. A table that was never written reads as empty."""
 
     def __init__(self, spark: SparkSession, settings: Settings) -> None:
-        self.spark = spark
+        self.spark, self.settings = spark, settings
+        admit(spark, settings)
         self._url = settings.lake_url
         self._keep_days = settings.lake.keep_days
 
@@ -170,6 +198,7 @@ class Lake:
         """What `replace` recorded with the table's present rows."""
         return dict(json.loads(self._properties(table).get(STAMP_KEY, "{}")))
 
+    @_writes
     def append(self, table: Table, rows: DataFrame) -> int:
         """Returns the number of rows."""
         self.exists(table)  # for its check of the format
@@ -181,11 +210,13 @@ class Lake:
             _stored(table, rows)
             .observe(written, F.count("*").alias("rows"))
             .write.format("delta")
+            .option("mergeSchema", True)  # a table from an earlier release takes the columns that were added since
             .options(**_NO_STATISTICS, **(_retention(table, table.keep_days) if table.keep_days else {}))
         )
         writer.save(self.path(table), mode="append", partitionBy=table.partition)
         return int(written.get.get("rows", 0))
 
+    @_writes
     def upsert(self, table: Table, rows: DataFrame, key: str) -> int:
         """Replace the rows with these keys, and add the others. Returns the number of rows."""
         if not self.exists(table):
@@ -193,9 +224,11 @@ class Lake:
         merge = self._delta(table).alias("old").merge(table.conform(rows).alias("new"), f"old.{key} = new.{key}")
         return int(merge.whenMatchedUpdateAll().whenNotMatchedInsertAll().execute().collect()[0]["num_affected_rows"])
 
+    @_writes
     def delete(self, table: Table, condition: Column) -> None:
         self._delta(table).delete(condition)
 
+    @_writes
     def replace(self, table: Table, rows: DataFrame, stamp: dict[str, Any]) -> None:
         """Swap in new rows and their stamp in one commit. Files of older versions go every `keep_days`.
 
@@ -216,6 +249,7 @@ class Lake:
         if due and table.name not in self.stamp(PUBLISHED).get("tables", {}):
             self.vacuum(table)
 
+    @_writes
     def vacuum(self, table: Table) -> None:
         """Delete the files that were replaced longer ago than the table keeps them."""
         if self.exists(table):
@@ -227,6 +261,7 @@ class Lake:
         paths = self.read(table).inputFiles() if self.exists(table) else []
         return Counter(path.split("/")[-2].partition("=")[2] if table.partition else "" for path in paths)
 
+    @_writes
     def compact(self, table: Table, partitions: list[str]) -> int:
         """Merge the small files of these partitions, and return how many there were."""
         wanted = _retention(table, table.keep_days or max(self._keep_days, APPENDED_KEEP_DAYS))

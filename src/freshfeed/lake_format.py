@@ -10,7 +10,8 @@ ITEMS, POOL, HOT_LISTS, BLOCKS = "items", "pool", "hot_lists", "blocks"
 MODELS, CHAMPION, SAMPLES, MONITORING = "models", "champion", "samples", "monitoring"
 # A night's files: the list builder, and each GRU under this prefix and its name.
 FILES, BUILDER, SEQUENCE = "files", "builder", "sequence."
-EDITS, PUBLISHED, ARCHIVED = "edits", "published", "archived"
+EDITS, PUBLISHED, ARCHIVED, REPORTS = "edits", "published", "archived", "experiment_reports"
+ERASURES = "erasures"
 # The stamp of `published` is the live version's entry, and these: the other versions' entries; how much of the topic
 # `changes` is in the pinned blocks; the time of the last vacuum; and a rollback's marks, of which a release clears one.
 _BESIDE_THE_ENTRY = ("history", "changes", "swept", "held", "rolled_back")

@@ -13,6 +13,8 @@ from freshfeed.cli import (
     bad_day,
     demo,
     evaluating,
+    experimenting,
+    forgetting,
     importing,
     labelling,
     nightly,
@@ -40,6 +42,7 @@ for command in (
     answers.similar,
     answers.recommend,
     serving.serve,
+    serving.console,
     operating.up,
     operating.status,
     operating.down,
@@ -48,12 +51,15 @@ for command in (
     evaluating.evaluate,
     backtesting.backtest,
     tuning.tune,
+    experimenting.experiment,
     labelling.pairs,
     demo.demo,
     setup.doctor,
     setup.jars,
     bad_day.exclude,
     bad_day.rollback,
+    forgetting.forget,
+    forgetting.erase,
 ):
     app.command()(command)
 

@@ -21,6 +21,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsError
 
+from freshfeed.config.checks import DataCheck, QualityGate
 from freshfeed.config.feed import Experiment, Feed, Index, Overlay, overlaid
 from freshfeed.config.inputs import Input
 from freshfeed.config.learning import (
@@ -36,6 +37,7 @@ from freshfeed.config.learning import (
 from freshfeed.config.lists import DEFAULT_LISTS, Building, Vector, check_names
 from freshfeed.config.lists import Blocks as Blocks
 from freshfeed.config.lists import ItemList as ItemList
+from freshfeed.config.reports import Reports
 from freshfeed.config.section import Folder, Name, Section, Weight, problems
 from freshfeed.config.serving import Kafka, Pool, Seen, Serve
 from freshfeed.config.streaming import Stream
@@ -110,7 +112,9 @@ class Redis(Section):
 class Lake(Section):
     url: str | None = Field(None, description="Folder or URL of the Delta tables. Unset: `lake` in the home.")
     keep_days: NonNegativeInt = Field(7, description="Days for which a replaced nightly table stays readable.")
-    storage: dict[str, SecretStr] = Field({}, description="delta-rs storage options, with which `serve` reads it.")
+    storage: dict[str, SecretStr] = Field(
+        {}, description="delta-rs storage options. On S3 they [serve Spark too](cluster.md#storage)."
+    )
 
 
 class Spark(Section):
@@ -138,10 +142,13 @@ class Settings(
     profiles: Profiles = Profiles()
     popular: Popular = Popular()
     recommend: Recommend = Recommend()
+    data_check: DataCheck = DataCheck()
+    quality_gate: QualityGate = QualityGate()
     inputs: dict[Name, Input] = Field({}, description="A team's own tables and topics.")
     feed: Feed = Feed()
     scenes: dict[Name, Overlay] = Field({}, description="Per scene, the keys of `feed` that differ in it.")
     experiments: dict[Name, Experiment] = Field({}, description="A/B tests. Within a layer, their order matters.")
+    reports: Reports = Reports()
     features: dict[Name, Feature] = Field({}, max_length=MAX_FEATURES, description="Beside the built-in features.")
     objectives: dict[Name, Objective] = Field({}, max_length=12, description="Laid over the built-in objectives.")
     samples: Samples = Samples()
@@ -245,8 +252,8 @@ class Settings(
 
 
 def as_url(place: str) -> str:
-    """A URL as it is, or a folder's absolute path, which Delta needs."""
-    return place.rstrip("/") if ":/" in place else str(Path(place).expanduser().absolute())
+    """A URL, or a folder's absolute path, which Delta needs. Hadoop knows S3 only as `s3a`."""
+    return re.sub("^s3://", "s3a://", place.rstrip("/")) if ":/" in place else str(Path(place).expanduser().absolute())
 
 
 def load_settings(config: Path | str | None = None, home: Path | str | None = None) -> Settings:

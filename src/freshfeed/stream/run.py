@@ -17,6 +17,7 @@ from freshfeed.stream.built_lists import NearLine
 from freshfeed.stream.learning import OnlineLearning
 from freshfeed.stream.live import LiveQuery
 from freshfeed.stream.monitor import Monitor
+from freshfeed.stream.reporter import Reporter, followed
 
 QUERIES = ("live", "archive", "inputs", "samples")
 STOP_SECONDS = 3
@@ -42,6 +43,8 @@ def run_stream(
         chosen |= {f"input-{name}": partial(follow_input, spark, settings, name, say) for name in settings.topic_inputs}
     if "samples" in queries:
         chosen["samples"] = Labeller(spark, settings, say, _after_slice(spark, settings, say)).follow
+        if followed(settings):
+            chosen["reports"] = Reporter(spark, settings, say).follow
     if not chosen:
         raise FreshfeedError("No input names a topic, so there is nothing to read.")
     stop = stopping or _set_by_signal()
@@ -58,7 +61,8 @@ def run_stream(
         running = [threads.submit(run, *named) for named in chosen.items()]
         stop.wait()
         while wait(running, STOP_SECONDS).not_done:  # a rebuild may take long, and starts again by itself
-            spark.sparkContext.cancelJobsWithTag("freshfeed-live")
+            for name in ("live", "reports"):
+                spark.sparkContext.cancelJobsWithTag(f"freshfeed-{name}")
     for each in running:
         each.result()
 
