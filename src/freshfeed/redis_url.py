@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import redis
 from redis.connection import parse_url
 
+from freshfeed.certificates import read_pem
 from freshfeed.errors import FreshfeedError
 
 _SEVERAL = re.compile(r"(?i)redis(s?)\+(sentinel|cluster)://([^/?]*@)?([^/?@]+)([^?@]*)(\?.*)?")
@@ -55,6 +56,15 @@ class RedisUrl:
             "socket_connect_timeout": _SENTINEL_SECONDS,
         }
         return cls(kind, nodes, {"db": int(database or 0)} | options, unquote(service), sentinel_options)
+
+
+def portable(url: str) -> str:
+    """With the authorities' certificates in place of their file, so that it works on an executor too."""
+
+    def inline(file: re.Match[str]) -> str:
+        return "ssl_ca_data=" + quote(read_pem(unquote(file[1]), "ssl_ca_certs in redis.url"), safe="")
+
+    return re.sub(r"(?<=[?&])ssl_ca_certs=([^&]+)", inline, url)
 
 
 def check_is_standalone(connection: Any) -> None:

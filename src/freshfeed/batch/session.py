@@ -14,7 +14,7 @@ from pyspark.sql import SparkSession
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
-from freshfeed.services.jars import ensure_jars, spark_home
+from freshfeed.services.jars import spark_home, spark_jars
 from freshfeed.services.java import find_java
 
 DELTA = {
@@ -49,7 +49,7 @@ def start_spark(settings: Settings, brief: bool = False) -> SparkSession:
     A `brief` session has too little work for the optimising compiler to pay for itself, and does without it.
     """
     java = find_java()
-    jars = [str(jar) for jar in ensure_jars(settings.jars)]
+    jars = [str(jar) for jar in spark_jars(settings)]
     # The pyspark of this environment is the one that the jars match, whatever else is installed.
     os.environ |= {"SPARK_HOME": str(spark_home()), "JAVA_HOME": java.home}
     for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):  # they print the trace of every error
@@ -76,20 +76,42 @@ def start_spark(settings: Settings, brief: bool = False) -> SparkSession:
     log = spark_log(settings)
     try:
         with _output_to(log):
-            return SparkSession.builder.config(map={**options, **settings.spark.conf}).getOrCreate()
+            spark = SparkSession.builder.config(map={**options, **settings.spark.conf}).getOrCreate()
     except PySparkRuntimeError:
         raise FreshfeedError(f"Spark did not start; {log} says why. Try `freshfeed doctor`.") from None
+    check_is_shared(spark, settings)
+    return spark
 
 
 def submitted_session(settings: Settings, name: str, conf: dict[str, str]) -> SparkSession:
     """The session of a launcher. Its master, resources and jars are spark-submit's."""
     # The JVM interprets a longer generated method, such as validation's, at a fifth of the speed.
-    options = {**DELTA, "spark.sql.codegen.hugeMethodLimit": "8000", **conf, **settings.spark.conf}
-    return SparkSession.builder.appName(f"freshfeed {name}").config(map=options).getOrCreate()
+    options = {**DELTA, "spark.sql.codegen.hugeMethodLimit": "8000", **conf}
+    spark = (
+        SparkSession.builder.appName(f"freshfeed {name}").config(map={**options, **settings.spark.conf}).getOrCreate()
+    )
+    check_is_shared(spark, settings)
+    return spark
 
 
 def is_local(spark: SparkSession) -> bool:
     return str(spark.conf.get("spark.master", "")).startswith("local")
+
+
+def check_is_shared(spark: SparkSession, settings: Settings, *more: str) -> None:
+    """On a cluster, nothing may be left on the driver's disk or loopback: executors miss it, and it goes with it."""
+    if is_local(spark):
+        return
+    values = {
+        "lake.url": settings.lake.url,
+        "redis.url": settings.redis.url,
+        "kafka.servers": settings.kafka.servers,
+        "mlflow.url": settings.mlflow.url,
+    }
+    if unset := [name for name in ("lake.url", "redis.url", *more) if not values[name]]:
+        raise FreshfeedError(
+            f"On a cluster, set {' and '.join(unset)} to what all machines reach. The default is this machine's own."
+        )
 
 
 def logged_cause(error: Exception, settings: Settings) -> str:

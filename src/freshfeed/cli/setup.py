@@ -10,9 +10,10 @@ import redis
 import typer
 
 from freshfeed.cli.shell import AsJson, print_json, print_table, spark_for, step
-from freshfeed.config import Jars, Settings
+from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
 from freshfeed.events import KINDS
+from freshfeed.s3.options import is_on_s3
 from freshfeed.services.redis_server import PrivateRedis, eviction_policies, find_redis_server, open_store
 
 
@@ -20,7 +21,9 @@ def doctor(context: typer.Context, as_json: AsJson = False) -> None:
     """Check Java, the jars, Redis, Kafka, the lake and each input, and say how to mend what is wrong."""
     settings = context.obj.settings
     results = {name: _attempt(partial(check, settings)) for name, check in _CHECKS.items()}
-    if results["java"][0] and results["jars"][0]:
+    if is_on_s3(settings):
+        results["storage"] = _attempt(partial(_storage, settings))
+    if all(results[name][0] for name in ("java", "jars", "storage") if name in results):
         results["lake"] = _attempt(partial(_lake, settings))
         results |= {f"input {name}": _attempt(partial(_input, settings, name)) for name in settings.inputs}
     if as_json:
@@ -36,11 +39,12 @@ def jars(
     context: typer.Context,
     broker: Annotated[bool, typer.Option("--broker", help="Those of the private Kafka broker instead.")] = False,
 ) -> None:
-    """Fetch Spark's Delta and Kafka jars if need be, and print their paths for `spark-submit --jars`."""
-    from freshfeed.services.jars import ensure_broker_jars, ensure_jars
+    """Fetch Spark's Delta, Kafka and S3 jars if need be, and print their paths for `spark-submit --jars`."""
+    from freshfeed.services.jars import ensure_broker_jars, spark_jars
 
+    settings = context.obj.settings
     with step("fetching jars"):
-        paths = (ensure_broker_jars if broker else ensure_jars)(context.obj.settings.jars)
+        paths = ensure_broker_jars(settings.jars) if broker else spark_jars(settings)
     print(",".join(map(str, paths)))
 
 
@@ -70,16 +74,16 @@ def _java(settings: Settings) -> str:
 
 
 def _jars(settings: Settings) -> str:
-    from freshfeed.services.jars import ensure_jars
+    from freshfeed.services.jars import spark_jars
 
-    return _intact(ensure_jars, settings)
+    return _intact(partial(spark_jars, settings))
 
 
-def _intact(ensure: Callable[[Jars], list[Path]], settings: Settings) -> str:
+def _intact(ensure: Callable[[], list[Path]]) -> str:
     import zipfile
 
     with step("fetching jars"):
-        paths = ensure(settings.jars)
+        paths = ensure()
     if damaged := [str(path) for path in paths if not zipfile.is_zipfile(path)]:
         raise FreshfeedError(f"Damaged: {', '.join(damaged)}. Delete what is damaged, and it is fetched again.")
     return f"{len(paths)} in {paths[0].parent}"
@@ -106,9 +110,21 @@ def _kafka(settings: Settings) -> str:
 
     log = open_log(settings) if settings.kafka.servers else PrivateKafka(settings).running()
     if not log:
-        return f"a private broker starts when a command needs it; its jars: {_intact(ensure_broker_jars, settings)}"
+        jars = _intact(partial(ensure_broker_jars, settings.jars))
+        return f"a private broker starts when a command needs it; its jars: {jars}"
     log.ensure_topics(TIMEOUT_SECONDS)
     return f"{log.client['bootstrap.servers']} has the topics {log.prefix}*"
+
+
+def _storage(settings: Settings) -> str:
+    """With the two clients that are not Spark's. Spark would retry an endpoint that is wrong for minutes."""
+    from freshfeed.lake_format import PUBLISHED
+    from freshfeed.s3.lock import checked_store
+    from freshfeed.serve.lake_reader import LakeReader
+
+    checked_store(settings)
+    LakeReader(settings).open(PUBLISHED)
+    return f"{settings.lake_url} can be read and written, and keeps the locks that writers share"
 
 
 def _lake(settings: Settings) -> str:

@@ -25,6 +25,7 @@ from freshfeed.lake_format import (
     check_format,
 )
 from freshfeed.models.standing import Standing
+from freshfeed.s3.options import cause_without_secrets, delta_rs_options
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Snapshot:
 class LakeReader:
     def __init__(self, settings: Settings) -> None:
         self._url = settings.lake_url
-        self._options = {name: value.get_secret_value() for name, value in settings.lake.storage.items()}
+        self._settings, self._options = settings, delta_rs_options(settings)
         self._standing = "", Standing()
 
     def open(self, name: str, version: int | None = None) -> Snapshot | None:
@@ -59,7 +60,7 @@ class LakeReader:
         except TableNotFoundError:
             return None
         except (DeltaError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = cause_without_secrets(error, self._settings)
             raise FreshfeedError(f"Cannot read {path}: {cause}. Check lake.url and lake.storage.") from None
         check_format(path, table.schema().fields[0].metadata.get(FORMAT_KEY))
         return Snapshot(table)

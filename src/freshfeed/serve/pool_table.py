@@ -6,6 +6,8 @@ import pyarrow.compute as pc
 from freshfeed.live.pool import POOL_SCHEMA
 from freshfeed.serve.lake_reader import Snapshot
 
+_BATCH_ROWS = 2**16
+
 
 def pool_table(pool: Snapshot) -> pa.Table:
     """A column that the table lacks is null."""
@@ -16,10 +18,17 @@ def pool_table(pool: Snapshot) -> pa.Table:
             return pa.nulls(len(batch), field.type)
         return _in_seconds(batch[field.name]).cast(field.type)
 
-    batches = [
-        pa.record_batch([converted(batch, field) for field in POOL_SCHEMA], POOL_SCHEMA)
-        for batch in pool.batches(*stored)
-    ]
+    nulls = {field.name: pa.nulls(_BATCH_ROWS, field.type) for field in POOL_SCHEMA}
+    batches = []
+    for batch in pool.batches(*stored):
+        is_inside = batch["item_id"].is_valid()
+        outside = batch["hash"].filter(pc.invert(is_inside))
+        inside = batch.filter(is_inside) if len(outside) else batch
+        batches.append(pa.record_batch([converted(inside, field) for field in POOL_SCHEMA], POOL_SCHEMA))
+        # Those left out may be a billion, and each one's own nulls would take ten times the room of its hash.
+        for hashes in (outside.slice(at, _BATCH_ROWS) for at in range(0, len(outside), _BATCH_ROWS)):
+            columns = [hashes if name == "hash" else each[: len(hashes)] for name, each in nulls.items()]
+            batches.append(pa.record_batch(columns, POOL_SCHEMA))
     return pa.Table.from_batches(batches, POOL_SCHEMA)
 
 

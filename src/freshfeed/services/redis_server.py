@@ -11,6 +11,7 @@ import redis
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
+from freshfeed.redis_url import portable
 from freshfeed.services.java import find_program
 from freshfeed.services.pid_file import PidFile
 from freshfeed.services.ports import listen_on
@@ -22,7 +23,7 @@ START_SECONDS, STOP_SECONDS = 300, 120
 def open_store(settings: Settings) -> Store:
     """The configured Redis, or else the private one."""
     url = settings.redis.url.get_secret_value() if settings.redis.url else PrivateRedis(settings.home).start()
-    return Store(url, settings.redis.prefix)
+    return Store(portable(url), settings.redis.prefix)
 
 
 def save(store: Store, settings: Settings) -> None:
