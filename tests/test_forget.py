@@ -62,7 +62,9 @@ def visit(api, user):
 def rows_with(home, text):
     """Per table as it is now."""
     tables = {table.name: LakeReader(home.settings).open(table.name) for table in TABLES}
-    rows = {name: map(str, each.table.to_pyarrow_table().to_pylist()) for name, each in tables.items() if each}
+    rows = {
+        name: map(str, each.table.to_pyarrow_dataset().to_table().to_pylist()) for name, each in tables.items() if each
+    }
     return {name: sorted(row for row in each if text in row) for name, each in rows.items()}
 
 
@@ -221,7 +223,7 @@ def test_bob_is_untouched(site, before, erased):
     assert keys_of(site.store, BOB) == before.his_keys
     assert home.ids("recommend", BOB) == before.his_items
     for name, version in home.lake.stamp(PUBLISHED)["tables"].items():
-        assert LakeReader(home.settings).open(name, version).table.to_pyarrow_table().num_rows
+        assert LakeReader(home.settings).open(name, version).table.to_pyarrow_dataset().to_table().num_rows
     # His second block is in no published table, and the topic was cut. Nor can a copy on this host help.
     other_host = SimpleNamespace(folder=home.folder, path=home.folder / "other host", config=home.config)
     shared = {"LAKE__URL": home.settings.lake_url, "REDIS__URL": site.store.url, "REDIS__PREFIX": "empty:"}

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
@@ -10,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from redis_servers import Servers
-from serving import FRESHFEED
 from test_watchdog import COMMAND, MIDNIGHT, Bench, write_table
 from traces import dump, in_files, in_redis
 
+from freshfeed.cli import main
 from freshfeed.config import Settings, load_settings
 from freshfeed.ingest.forwarding import Forwarder
 from freshfeed.live.entries import served_entries
@@ -25,6 +24,8 @@ from freshfeed.state.link import RedisLink
 from freshfeed.state.tombstones import Digests, Tombstone, digest_of, registered
 from freshfeed.state.user_writes import UserWrites
 from freshfeed.store import Manifest, Shelf, Store
+from freshfeed.stream import by_user, ready
+from freshfeed.stream.job import Job
 from freshfeed.supervision.eraser import Eraser
 
 NOW = datetime.now(UTC)
@@ -111,6 +112,19 @@ def test_no_write_brings_her_back_not_even_from_a_workers_copy(site):
     assert (in_redis(site.store, "ann"), erasures.ids_of_person(site.store, "bob")) == ({}, ["bob"])
 
 
+def test_a_batch_that_read_her_a_moment_before_writes_nothing(site):
+    job = Job(Settings(redis={"prefix": "f:"}), site.store.url, "v", "1", 1, 0, is_rebuild=False, is_held=False)
+    keys = UserKeys.of("f:", "ann")
+    site.forget("ann")
+    marked = dump(site.store)
+    site.run(
+        site.link.run_each(by_user._WRITE, [((keys.marks, keys.likes, keys.journal), (b"m" * 12, 9, b"l" * 12, 9))])
+    )
+    assert dump(site.store) == marked
+    site.run(ready.write_ready_lists(job, site.people.journals, ["ann", "bob"]))
+    assert [key for key in dump(site.store) if "ready" in key] == ["f:ready:bob"]
+
+
 def test_a_redis_that_went_back_is_cleared_by_the_digests_alone(site):
     site.publish("v", people={"ann": "{}", "bob": "{}"}, histories={"ann": "x"}, aliases={"ann-tv": "ann"})
     site.write_user("ann", "ann-phone")
@@ -194,10 +208,9 @@ def test_up_erases_what_the_night_has_left(tmp_path):
         assert not look(300)
 
 
-@pytest.mark.parametrize("user", ["", "x" * 513, b"\xff"], ids=["empty", "long", "not UTF-8"])
-def test_a_bad_id_is_refused_before_anything_starts(tmp_path, user):
-    result = subprocess.run(
-        [FRESHFEED, "forget", user, "--home", tmp_path], capture_output=True, text=True, check=False
-    )
-    assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
-    assert "The user must be an id of at most 512 characters" in result.stderr
+@pytest.mark.parametrize("user", ["", "x" * 513, "\udcff"], ids=["empty", "long", "not UTF-8"])
+def test_a_bad_id_is_refused_before_anything_starts(tmp_path, capsys, user):
+    with pytest.raises(SystemExit, match="1"):
+        main(["forget", user, "--home", str(tmp_path)])
+    assert "The user must be an id of at most 512 characters" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []

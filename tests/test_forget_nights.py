@@ -103,7 +103,8 @@ def site(shared_home):
     home.configure(lists={"itemcf": {"method": "cosine"}}, stream={"shards": 2})
     home.load("items", [{"item_id": f"v{at}", "categories": [f"c{at % 3}"]} for at in range(12)])
     home.load("events", OLD_FILE)
-    home.load("users", [{"user_id": ANN, "aliases": [TV]}])
+    mistaken = [{"user_id": user, "aliases": [ANN, f"{user}-pc"]} for user in ("u1", "u2")]  # so she is neither's
+    home.load("users", [{"user_id": ANN, "aliases": [TV]}, *mistaken])
     home.run("nightly")
     home.load("events", clicks(1, "bob", ANN, "u1"))
     fill_people = Filler.fill_people
@@ -132,6 +133,7 @@ def test_the_night_under_way_leaves_her_out_and_deletes_her_rows(site):
     assert all(each.due - each.deleted == pytest.approx(7 * 86_400) for each in pending(site.lake))
     for table in (EVENTS, USERS, QUARANTINE, FEEDBACK, PROFILE_SUMS):
         assert HER not in str(site.lake.read(table).collect())
+    assert sorted(row.aliases for row in site.lake.read(USERS).collect()) == [["u1-pc"], ["u2-pc"]]
     assert {"events", "feedback"} <= tables_among(in_files(site.path, HER))
     version = site.lake.version(ERASURES)
     assert erase(site.spark, site.settings) == {"deleted": 0, "finished": 0, "pending": 3}

@@ -44,10 +44,12 @@ class TableEraser:
         lake = self._lake
         if not lake.exists(table) or (table in _LISTS and not self._personal):
             return pinned
+        if table is USERS:  # before the search, since the files that this writes may hold their own rows
+            self._drop_claims()
         files = self._suspects(table) if self._due else {}
         is_pinned_now = pinned is not None and pinned == lake.version(table)
         if self._has_new or files.keys() & _files_of(lake.read(table)).keys():
-            self._delete(table)
+            lake.delete(table, self._belongs(table, self._digests))
         if pinned is not None:
             pinned = lake.version(table) if is_pinned_now else self._cleared_version(table, pinned)
         if files:
@@ -65,12 +67,11 @@ class TableEraser:
                 raise FreshfeedError(f"Cannot delete {uri}, which holds a forgotten person. Check its permissions.")
         return len(self._files)
 
-    def _delete(self, table: Table) -> None:
-        if table is USERS:
-            claimants = self._lake.read(USERS).where(_claims(self._digests))
-            if not claimants.isEmpty():
-                self._lake.upsert(USERS, without_aliases(claimants, self._digests), "user_id")
-        self._lake.delete(table, self._belongs(table, self._digests))
+    def _drop_claims(self) -> None:
+        """Of others, who named a forgotten id as their alias."""
+        others = self._lake.read(USERS).where(_claims(self._digests) & ~self._belongs(USERS, self._digests))
+        if not others.isEmpty():
+            self._lake.upsert(USERS, without_aliases(others, self._digests), "user_id")
 
     def _cleared_version(self, table: Table, version: int) -> int:
         """Delta cannot change an old version. So its other rows are written anew, and then the newest once more."""
