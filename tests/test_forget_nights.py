@@ -19,12 +19,16 @@ from freshfeed.batch.forgotten import Barrier, among, pending, quarantined_ids
 from freshfeed.batch.night import Night
 from freshfeed.batch.profile_sums import update_profile_sums
 from freshfeed.config import load_settings
+from freshfeed.errors import FreshfeedError
 from freshfeed.eventlog import Topic
 from freshfeed.lake import ERASURES, EVENTS, FEEDBACK, PROFILE_SUMS, PUBLISHED, QUARANTINE, USERS
+from freshfeed.serve.changes import Mark
+from freshfeed.serve.forgetting import forget, unarchived
 from freshfeed.services.kafka_server import PrivateKafka
 from freshfeed.services.redis_server import open_store
 from freshfeed.state.journals import FORGOTTEN, UserKeys
-from freshfeed.state.tombstones import digest_of
+from freshfeed.state.tombstones import digest_of, handed_over
+from freshfeed.store import Store
 
 pytestmark = pytest.mark.long
 HER = "XQZJW"
@@ -92,6 +96,10 @@ def test_a_cut_frees_her_segments_and_keeps_later_records(tmp_path, monkeypatch)
         log.delete_before(erase_topics.cuts_after(log, time.time(), pytest.fail), time.time() + 60, 30)
         eventually(lambda: not in_files(tmp_path, HER), 60)
         eventually(lambda: set(log.segment_ms(30).values()) == {2000})
+
+        with pytest.raises(FreshfeedError, match="is stored, but Redis was not cleared"):
+            forget(settings, log, Store(f"unix://{tmp_path}/none", "f:"), ANN)
+        assert [each.digest for each in unarchived(log, Mark())] == [digest_of(ANN)]
     finally:
         PrivateKafka(settings).stop()
 
@@ -185,3 +193,12 @@ def test_a_rollback_holds_a_version_without_her_and_the_week_ends_during_the_hol
     lake.replace(PROFILE_SUMS, PROFILE_SUMS.empty(site.spark), {})
     assert update_profile_sums(Night(site.spark, site.settings)).startswith("built from")
     assert sums(site) == folded
+
+
+def test_a_request_that_kafka_has_lost_still_reaches_the_lake(site):
+    site.run("forget", "u5")
+    log = Wire(site.settings).log
+    log.delete_before(log.ends(30, [Topic.CHANGES]), time.time() + 60, 30)
+    assert site.json("erase") == {"deleted": 1, "finished": 0, "pending": 1}
+    assert site.lake.read(EVENTS).where("user_id = 'u5'").isEmpty()
+    assert handed_over(open_store(site.settings)) == []

@@ -6,8 +6,10 @@ Each step may be repeated, and a person's row in `erasures` moves on only after 
 
 import time
 from contextlib import closing
+from functools import partial
 
 import pyarrow as pa
+import redis
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -33,11 +35,11 @@ from freshfeed.lake import (
 )
 from freshfeed.profiles import alias_owners
 from freshfeed.serve.changes import FILE_NAME, ChangeCopy, Mark
-from freshfeed.serve.forgetting import unarchived
+from freshfeed.serve.forgetting import KEY, told, unarchived
 from freshfeed.services.kafka_server import has_log, open_log
 from freshfeed.services.redis_server import open_store, save
 from freshfeed.state import erasures
-from freshfeed.state.tombstones import Digests, Tombstone, digest_of
+from freshfeed.state.tombstones import Digests, Tombstone, acknowledge, digest_of, handed_over
 from freshfeed.store import Store
 
 _IN_THE_ARCHIVES_TURN = (*APPENDED, ASSIGNMENTS)
@@ -49,7 +51,11 @@ def erase(spark: SparkSession, settings: Settings, say: Say = print, now: bool =
     With `now` it finishes all, and so gives up the old versions of the tables that held them.
     """
     lake = Lake(spark, settings)
-    _archive_requests(lake, say)
+    for take_in in (partial(_archive_requests, say=say), _take_requests_from_redis):
+        try:
+            take_in(lake)
+        except (FreshfeedError, redis.RedisError) as error:
+            say(f"Requests to be forgotten that the lake lacks may wait for the next run. {error}")
     waiting = pending(lake)
     if not any(now or each.has_work(time.time()) for each in waiting):
         return {"deleted": 0, "finished": 0, "pending": len(waiting)}
@@ -58,12 +64,19 @@ def erase(spark: SparkSession, settings: Settings, say: Say = print, now: bool =
 
 
 def _archive_requests(lake: Lake, say: Say) -> None:
-    if has_log(lake.settings):
-        try:
-            if unarchived(open_log(lake.settings), Mark(*archived_changes(lake))):
-                catch_up(lake.spark, lake.settings, say)
-        except FreshfeedError as error:
-            say(f"Requests to be forgotten that are not archived wait for the next run. {error}")
+    if has_log(lake.settings) and unarchived(open_log(lake.settings), Mark(*archived_changes(lake))):
+        catch_up(lake.spark, lake.settings, say)
+
+
+def _take_requests_from_redis(lake: Lake) -> None:
+    if not (lake.settings.redis.url or has_log(lake.settings)):  # nobody has asked, so no server need start
+        return
+    store = open_store(lake.settings)
+    if requests := list(told((KEY, message) for message in handed_over(store))):
+        if not {each.digest for each in requests} <= {each.digest for each in pending(lake)}:
+            with turn(lake.settings):
+                store_tombstones(lake, _rows(lake, requests))
+        acknowledge(store, requests)
 
 
 def _erase(lake: Lake, store: Store, say: Say, now: bool) -> dict[str, int]:

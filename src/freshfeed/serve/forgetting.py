@@ -19,7 +19,7 @@ from freshfeed.serve.changes import Mark
 from freshfeed.serve.lake_reader import LakeReader, Snapshot
 from freshfeed.services.kafka_records import Record, read_changes, write
 from freshfeed.state import erasures
-from freshfeed.state.tombstones import DIGEST_LENGTH, Tombstone, digest_of
+from freshfeed.state.tombstones import DIGEST_LENGTH, Tombstone, digest_of, hand_over
 from freshfeed.store import Store
 
 KEY = ERASURES.encode()  # of a tombstone's message in the topic `changes`
@@ -55,12 +55,16 @@ def forget(settings: Settings, log: Log, store: Store, user_id: str) -> tuple[Fo
     except redis.RedisError as error:
         user_ids, failure = [user_id], error
     log.ensure_topics(TIMEOUT_SECONDS)
-    values = [orjson.dumps(dict(zip(Tombstone._fields, Tombstone.of(each)[:3], strict=False))) for each in user_ids]
-    offset = write(log, [Record(Topic.CHANGES, KEY, value) for value in values], TIMEOUT_SECONDS)
+    values = {
+        each.digest: orjson.dumps({"digest": each.digest, "key": each.key, "asked": each.asked})
+        for each in map(Tombstone.of, user_ids)
+    }
+    offset = write(log, [Record(Topic.CHANGES, KEY, value) for value in values.values()], TIMEOUT_SECONDS)
     try:
         if failure:  # clearing would cut the links by which a second try finds the other ids
             raise failure
         erasures.clear(store, settings, user_ids)
+        hand_over(store, values)
     except redis.RedisError as error:
         raise FreshfeedError(f"The request is stored, but Redis was not cleared: {error} Ask again.") from None
     return Forgotten(digest=digest_of(user_id), ids=len(user_ids)), offset

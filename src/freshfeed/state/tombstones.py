@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -91,6 +91,24 @@ def registered_since(store: Store, unix_time: float) -> set[str]:
 def registered_among(store: Store, user_ids: Sequence[str]) -> set[str]:
     scores = store.client.zmscore(_register_key(store), list(map(digest_of, user_ids)))
     return {user_id for user_id, score in zip(user_ids, scores, strict=True) if score is not None}
+
+
+def hand_over(store: Store, messages: Mapping[str, bytes]) -> None:
+    """Leave requests, by digest, for the job `erase`. Kafka may lose them, or be the private broker of another home."""
+    store.pipelined(("HSET", _requests_key(store), *each) for each in messages.items())
+
+
+def handed_over(store: Store) -> list[bytes]:
+    return cast(list[bytes], store.client.hvals(_requests_key(store)))
+
+
+def acknowledge(store: Store, tombstones: Sequence[Tombstone]) -> None:
+    """The lake has these."""
+    store.pipelined(("HDEL", _requests_key(store), each.digest) for each in tombstones)
+
+
+def _requests_key(store: Store) -> str:
+    return f"{_register_key(store)}:requests"
 
 
 def _register_key(store: Store) -> str:
