@@ -9,11 +9,13 @@ from pyspark.sql import functions as F
 
 from freshfeed.batch import shelves
 from freshfeed.batch.candidates import candidate_lists
+from freshfeed.batch.data_check import intake
 from freshfeed.batch.filling import Filler
-from freshfeed.batch.night import Night
+from freshfeed.batch.night import Night, OvertakenError
 from freshfeed.batch.serving_tables import write_blocks, write_hot_lists, write_pool
 from freshfeed.batch.turns import publishing_turn
 from freshfeed.batch.versions import Stamp, pins, record, succeeding, unheld
+from freshfeed.batch.view import newest_version
 from freshfeed.errors import FreshfeedError
 from freshfeed.lake import (
     APPENDED,
@@ -43,6 +45,8 @@ def publish(night: Night) -> str:
 
 def _publish(night: Night, before: Stamp) -> str:
     settings, lake = night.settings, night.lake
+    if newest_version(before) != night.view.after and before["day"] > night.day.isoformat():
+        raise OvertakenError(f"{before['day']} was published meanwhile, so {night.day} is not.")
     feedback, lists = night.read(FEEDBACK, "feedback"), night.read(LISTS, "lists")
     popular, sums = night.read(POPULAR, "popular"), night.read(PROFILE_SUMS, "profiles")
     if popular.isEmpty():
@@ -58,7 +62,8 @@ def _publish(night: Night, before: Stamp) -> str:
     built = [name for name, _ in manifest.lists if settings.lists[name].is_built]
     hot = [name for name, weight in manifest.lists if weight and name not in built]
     write_hot_lists(night, lists, popular, [*hot, *map(queries_list, settings.vectors)], built)
-    if files := lake.stamp(LISTS).get("files", []):
+    made = lake.stamp(LISTS)
+    if files := made.get("files", []):
         tables.append(FILES)
     if n := settings.recommend.top_n:
         night.write(RECOMMENDATIONS, top_n(people, lists, popular, settings, n, _unservable(night.items)))
@@ -80,6 +85,8 @@ def _publish(night: Night, before: Stamp) -> str:
             "personal": manifest.personal,
             "popular": manifest.popular,
             "files": files,
+            "recipes": made.get("recipes", {}),
+            "intake": intake(night, before),
             "anchors": manifest.anchors,
             "min_rating": night.feedback_config.min_rating if "rating" in filler.types else None,
         }

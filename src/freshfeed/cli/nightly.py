@@ -14,10 +14,10 @@ def nightly(
     day: Annotated[
         datetime | None, typer.Option("--date", formats=DAY, help="Default: the last of real traffic.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Publish even an older day, or one with no events.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Publish even an older, empty or refused day.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Archive the topics, build feedback, lists, profiles and popular lists, publish them, and train."""
+    """Archive the topics, check the day, build profiles and lists, gate and publish them, and train."""
     settings = context.obj.settings
     with alone(settings, "nightly", wait=False), spark_for(settings) as spark:
         from freshfeed.batch.nightly import run_nightly

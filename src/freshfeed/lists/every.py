@@ -52,30 +52,58 @@ class Made:
     notes: dict[str, str] = field(default_factory=dict)  # on each built list
 
 
-def every_list(material: Material, settings: Settings, names: Collection[str] | None = None) -> Made:
-    """The named lists and learnt vectors, or all; with those that they are built from."""
+class Vectors(NamedTuple):
+    """The items with their vectors, and what else was learnt with those."""
+
+    library: Library
+    rows: list[DataFrame]  # of the table `lists`
+    sequences: dict[str, dict[str, Records]]
+
+
+def every_list(
+    material: Material, settings: Settings, names: Collection[str] | None = None, vectors: Vectors | None = None
+) -> Made:
+    """The named lists and learnt vectors, or all; with those that they are built from. `vectors` are not made again."""
     feedback, spark = material.feedback, material.feedback.sparkSession
-    lists = {name: each for name, each in settings.lists.items() if names is None or name in names}
-    sources = {source for each in lists.values() for source in each.candidates or ()}
-    counted = {name: each for name, each in settings.lists.items() if each.is_counted and name in {*lists, *sources}}
+    lists, sources, counted = _wanted(settings, names)
     rows, read = item_lists(feedback, counted, settings.blocks) if counted else LISTS.empty(spark), LISTS.empty(spark)
     if read_names := sorted(sources & counted.keys()):
         rows = rows.localCheckpoint()
         read = rows.where(F.col("list").isin(read_names))
     personal = [user_cf(name, feedback, each, settings) for name, each in lists.items() if each.method == "usercf"]
-    made = Made(union_all([rows, *personal]))
+    if not (vectors := vectors or every_vector(material, settings, names)):
+        return Made(union_all([rows, *personal]))
+    made = Made(union_all([rows, *personal, *vectors.rows]), sequences=vectors.sequences)
+    if vectors.library.lists:
+        _add_built(made, vectors.library, material, read, settings)
+    return made
+
+
+def every_vector(material: Material, settings: Settings, names: Collection[str] | None = None) -> Vectors | None:
+    """What the named lists and learnt vectors, or all, need. None if they need none, or no item can have one."""
+    lists, sources, counted = _wanted(settings, names)
     wanted = {*(settings.vectors if names is None else names), *sources}
     wanted.update(*([each.vector or "", *(each.features or ())] for each in lists.values()))
     learns = {name: each for name, each in settings.vectors.items() if each.is_learnt and name in wanted}
-    if learns or any(each.is_built for each in lists.values()):
-        with_bare = bool(learns or sources & {*counted, *settings.stream.lists})
-        if len(content := content_of(material.items, feedback, settings, material.day, with_bare)):
-            library = _library(Described(content), lists, settings, material.earlier)
-            if learns:
-                _add_learnt(made, library, material, lists, settings.model_copy(update={"vectors": learns}))
-            if library.lists:
-                _add_built(made, library, material, read, settings)
-    return made
+    if not (learns or any(each.is_built for each in lists.values())):
+        return None
+    with_bare = bool(learns or sources & {*counted, *settings.stream.lists})
+    if not len(content := content_of(material.items, material.feedback, settings, material.day, with_bare)):
+        return None
+    vectors = Vectors(_library(Described(content), lists, settings, material.earlier), [], {})
+    if learns:
+        _add_learnt(vectors, material, lists, settings.model_copy(update={"vectors": learns}))
+    return vectors
+
+
+def _wanted(
+    settings: Settings, names: Collection[str] | None
+) -> tuple[dict[str, ItemList], set[str], dict[str, ItemList]]:
+    """The named lists, the sources of their candidates, and the counted lists among both."""
+    lists = {name: each for name, each in settings.lists.items() if names is None or name in names}
+    sources = {source for each in lists.values() for source in each.candidates or ()}
+    counted = {name: each for name, each in settings.lists.items() if each.is_counted and name in {*lists, *sources}}
+    return lists, sources, counted
 
 
 def _library(items: Described, lists: dict[str, ItemList], settings: Settings, earlier: Library | None) -> Library:
@@ -84,24 +112,21 @@ def _library(items: Described, lists: dict[str, ItemList], settings: Settings, e
     return Library.of(items, {name: each for name, each in lists.items() if each.is_built}, encoder, vectors)
 
 
-def _add_learnt(
-    made: Made, library: Library, material: Material, lists: dict[str, ItemList], settings: Settings
-) -> None:
-    spark = made.rows.sparkSession
-    people, parts = people_of(material.feedback, material.events, library, settings), [made.rows]
+def _add_learnt(vectors: Vectors, material: Material, lists: dict[str, ItemList], settings: Settings) -> None:
+    (library, parts, sequences), spark = vectors, material.feedback.sparkSession
+    people = people_of(material.feedback, material.events, library, settings)
     for name, config in settings.vectors.items():
         learnt = learn(people, len(library), config)
         library.put_vectors(name, learnt.items[:, : config.size])
         if len(learnt.words[0]):
             parts.append(spark.createDataFrame(pa.table(query_lists(name, learnt, people, library))))
         if learnt.weights:
-            made.sequences[name] = sequence_arrays(learnt, library, config)
+            sequences[name] = sequence_arrays(learnt, library, config)
         parts += [
             tastes(spark, list_name, each.k, people, learnt, library.ids, is_logit=config.method == "gru")
             for list_name, each in lists.items()
             if each.vector == name and learnt.items.any()
         ]
-    made.rows = union_all(parts)
 
 
 def _add_built(made: Made, library: Library, material: Material, counted: DataFrame, settings: Settings) -> None:

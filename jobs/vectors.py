@@ -1,0 +1,6 @@
+"""spark-submit launcher: the learnt and the sentence vectors."""
+
+from freshfeed.batch.launcher import launch
+
+if __name__ == "__main__":
+    launch("vectors")
