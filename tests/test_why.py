@@ -1,10 +1,13 @@
 """What the console says of a page, against the funnel itself and against plain references."""
 
+import asyncio
 import itertools
 import math
+import threading
 from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 import orjson
@@ -16,6 +19,7 @@ from worlds import DAY, NOW, Site, planted
 
 from freshfeed.config import Settings
 from freshfeed.console import cards
+from freshfeed.console.background import MAX_WAITING, Aside, Cached
 from freshfeed.console.item_page import item_page, wanted_lists
 from freshfeed.console.shapley import contributions
 from freshfeed.console.user_page import user_page
@@ -285,7 +289,7 @@ def test_the_three_windows_and_the_actions():
     assert [(each["action"], each.get("text") or each["item"]["item_id"]) for each in page["actions"]] == [
         ("searched for", "jazz"),
         ("disliked", "v1"),
-        ("acted on", "v0"),
+        ("clicked", "v0"),
         ("acted on", "v2"),
     ]
 
@@ -325,6 +329,25 @@ def test_search_finds_an_id_then_titles_and_an_edited_item_once():
     assert found("JAZZ 3 pa") == ["v3"]
     assert found("golf")[:3] == ["v2", "v5", "v8"]
     assert (len(found("")), found("polka"), found("<>")) == (cards.FOUND, [], [])
+
+
+def test_a_slow_read_is_shared_and_leaves_the_loop_free_and_a_long_queue_is_refused():
+    release, reads = threading.Event(), []
+
+    def read():
+        reads.append(release.wait(60))  # only the event loop sets it
+        return len(reads)
+
+    async def ask(call, count):
+        release.clear()
+        asyncio.get_running_loop().call_later(0.05, release.set)
+        return await asyncio.gather(*[call() for _ in range(count)], return_exceptions=True)
+
+    assert (asyncio.run(ask(Cached(read), 20)), reads) == ([1] * 20, [True])
+    *done, refused = asyncio.run(ask(partial(Aside(), read), MAX_WAITING + 1))
+    assert (len(set(done)), all(reads), refused.status_code) == (MAX_WAITING, True, 429)
+    [failed] = asyncio.run(ask(Cached(lambda: 1 / 0), 1))
+    assert (failed.status_code, failed.detail) == (503, "ZeroDivisionError: division by zero")
 
 
 def test_latency_is_read_off_a_histogram():

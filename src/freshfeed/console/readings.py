@@ -68,11 +68,11 @@ class Readings:
         return {"time": published and published.stamp.get("at"), "priority": next(iter(priorities), None)}
 
     def users(self) -> list[str]:
-        """A few that have a nightly history."""
+        """A few that have a nightly profile."""
         found: set[bytes] = set()
         with suppress(redis.RedisError):
             if manifest := self._store.live():
-                keys = {self._store.address(manifest.version, Shelf.HISTORIES, str(at))[0] for at in range(BUCKETS)}
+                keys = {self._store.address(manifest.version, Shelf.PEOPLE, str(at))[0] for at in range(BUCKETS)}
                 found.update(filter(None, self._store.pipelined(("HRANDFIELD", key) for key in keys)))
         return [each.decode(errors="replace") for each in sorted(found)[:EXAMPLES]]
 

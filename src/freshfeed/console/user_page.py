@@ -60,6 +60,8 @@ def _window(scope: Scope, window: int) -> list[Json]:
 
 def _action(scope: Scope, key: int, kind: int, time: float) -> Json:
     items, action = scope.world.items, {"action": _ACTIONS[kind], "time": time}
+    if kind == user.ACTION and key in scope.profile.entries["key"][scope.profile.entries["kind"] == user.CLICK]:
+        action["action"] = "clicked"
     if kind <= user.SKIP:
         return action | {"item": card(items, row_of(items, key))}
     return action | {"text": items.label(find(items.arrays.token_of, key))}

@@ -3,7 +3,7 @@
 import { h, svg } from "./dom.js";
 import { number } from "./format.js";
 
-const HEIGHT = 190;
+const [HEIGHT, LEAST_SECONDS] = [190, 60];
 const [LEFT, RIGHT, TOP, BOTTOM] = [48, 14, 14, 24];
 const colour = (at) => ({ "--colour": `var(--series-${at % 7})` });
 
@@ -35,11 +35,11 @@ export function bars(rows, format = number, reach = 0) {
   );
 }
 
-/** Rows of `label`, `value`, `low`, `high`, `text` and `tone`, around a line at `zero`. */
-export function intervals(rows, zero) {
-  const at = scaleOf([zero, ...rows.flatMap((each) => [each.value, each.low, each.high])], 0.05);
+/** Rows of `label`, `value`, `low`, `high`, `text` and `tone`, beside a line at 0. */
+export function intervals(rows) {
+  const at = scaleOf([0, ...rows.flatMap((each) => [each.value, each.low, each.high])], 0.05);
   const marks = ({ value, low, high, tone = "" }) => [
-    zero != null && mark("zero", at(zero)),
+    mark("zero", at(0), "0"),
     low != null && high != null && stretch(`whisker.${tone}`, at(low), at(high)),
     value != null && mark(`dot.${tone}`, at(value)),
   ];
@@ -72,14 +72,15 @@ export function lines(title, times, series, { format = number, turns = [], least
   const cursor = svg("line.cursor", { y1: TOP, y2: HEIGHT - BOTTOM });
   const known = series.flatMap((each) => each.values).filter(Number.isFinite);
   const ticks = ticksOf(Math.min(0, ...known), Math.max(least, ...known));
-  const [across, up] = [scaleOf(times), scaleOf(ticks)];
   const last = times.length - 1;
+  const start = Math.min(times[0], times[last] - LEAST_SECONDS);
+  const [across, up] = [scaleOf([start, times[last]]), scaleOf(ticks)];
   const y = (value) => HEIGHT - BOTTOM - (up(value) / 100) * (HEIGHT - TOP - BOTTOM);
   const x = (time) => LEFT + (across(time) / 100) * (plot.clientWidth - LEFT - RIGHT);
   const clock = (time) =>
     new Date(1000 * time)
       .toISOString()
-      .slice(...clockDigits(times[last] - times[0]))
+      .slice(...clockDigits(times[last] - start))
       .replace("T", " ");
   let current = last;
 
@@ -93,7 +94,7 @@ export function lines(title, times, series, { format = number, turns = [], least
   }
 
   function draw() {
-    const shares = last ? (plot.clientWidth < 420 ? [0, 0.5, 1] : [0, 0.25, 0.5, 0.75, 1]) : [0];
+    const shares = plot.clientWidth < 420 ? [0, 0.5, 1] : [0, 0.25, 0.5, 0.75, 1];
     const path = (values) =>
       values
         .map((value, at) =>
@@ -109,7 +110,7 @@ export function lines(title, times, series, { format = number, turns = [], least
           svg("text", { x: LEFT - 8, y: y(tick) + 4, "text-anchor": "end" }, number(tick)),
         ]),
         shares.map((share) => {
-          const time = times[0] + share * (times[last] - times[0]);
+          const time = start + share * (times[last] - start);
           return svg(
             "text",
             { x: x(time), y: HEIGHT - 5, "text-anchor": { 0: "start", 1: "end" }[share] ?? "middle" },
@@ -121,6 +122,10 @@ export function lines(title, times, series, { format = number, turns = [], least
           svg("text", { x: x(time), y: TOP - 4, "text-anchor": "middle" }, text),
         ]),
         series.map((each, at) => svg("path.line", { d: path(each.values), style: colour(at) })),
+        series.map(
+          ({ values }, at) =>
+            values[last] != null && svg("circle", { cx: x(times[last]), cy: y(values[last]), r: 3, style: colour(at) }),
+        ),
         cursor,
       ),
     );

@@ -27,11 +27,13 @@ function filled(element, classes, rest) {
 
 const present = (children) => children.flat(Infinity).filter(Boolean);
 
-/** Replaces what a container holds, and keeps the keyboard where it was. */
+/** Replaces what a container holds, and keeps the keyboard and the lists' scrolling where they were. */
 export function swap(container, ...children) {
   const place = [...container.querySelectorAll(FOCUSABLE)].indexOf(document.activeElement);
   const id = place < 0 ? "" : document.activeElement.id;
+  const scrolled = [...container.querySelectorAll(".tall-list")].map((each) => each.scrollTop);
   container.replaceChildren(...present(children));
+  container.querySelectorAll(".tall-list").forEach((each, at) => (each.scrollTop = scrolled[at] ?? 0));
   const focused = (id && document.getElementById(id)) || container.querySelectorAll(FOCUSABLE)[place];
   focused?.focus({ preventScroll: true });
 }

@@ -20,7 +20,7 @@ export async function editor(params) {
     h(".row.toolbar", field("Your name", name)),
     card("New rule", "It applies at once, on every host", form(found.pools, scenes, params.item)),
     h(
-      ".grid.two-to-one",
+      ".grid.two-to-one.top",
       h(".column", rules(found.rules), changes(found.changes)),
       sources(found, scenes, params.scene, traffic),
     ),
@@ -105,6 +105,8 @@ function form(pools, scenes, item) {
   );
 }
 
+const brief = (title, ...content) => h(".brief", { title }, content);
+
 function described({ rule, item }) {
   if (!rule) return h("span.note", "An old rule");
   const label = Object.keys(TARGETS).find((name) => rule[name] != null);
@@ -116,7 +118,7 @@ function described({ rule, item }) {
   const amount =
     { pin: ` at ${count(rule.position)}`, boost: ` × ${number(rule.factor)}`, pool: ` ${rule.pool}` }[rule.action] ??
     "";
-  return [badge(capitalised(rule.action) + amount, TONES[rule.action]), " ", subject];
+  return brief(rule[label], badge(capitalised(rule.action) + amount, TONES[rule.action]), " ", subject);
 }
 
 const hasEnded = ({ ends_at }) => ends_at && Date.parse(ends_at) <= Date.now();
@@ -127,10 +129,17 @@ function reach(rule) {
     ([key, word]) => rule[key] && `${word} ${instant(secondsOf(rule[key]))}`,
   );
   const text = [rule.scene && `in ${rule.scene}`, ...times].filter(Boolean).join(", ");
-  return [!isInForce(rule) && [badge(hasEnded(rule) ? "ended" : "not yet"), " "], h("span.note", text || "always")];
+  return brief(
+    text,
+    !isInForce(rule) && [badge(hasEnded(rule) ? "ended" : "not yet"), " "],
+    h("span.note", text || "always"),
+  );
 }
 
-const signed = ({ editor, note, time }) => [h(".note", ago(secondsOf(time)), editor && ` by ${editor}`), note];
+const signed = ({ editor, note, time }) => [
+  h(".note", ago(secondsOf(time)), editor && ` by ${editor}`),
+  note && brief(note, note),
+];
 
 function rules(edits) {
   if (!edits.length)
@@ -191,7 +200,7 @@ function sources({ sources, rules }, scenes, scene, traffic) {
     const usual = traffic?.pages
       ? `${count((traffic.recalled[source] ?? 0) / traffic.pages)} of ${quota} a page`
       : `quota ${quota}`;
-    const note = elsewhere.length ? `off in ${elsewhere.join(", ")}` : usual;
+    const note = elsewhere.length ? `off in ${elsewhere.join(", ")}` : own.length ? "off" : usual;
     return h(
       "li",
       h("label.row.grow", h("input", { ...state, id: `source-${source}`, onchange }), source),

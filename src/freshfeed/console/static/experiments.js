@@ -94,10 +94,11 @@ function sampleRatio({ arms, sample_ratio: { p_value, mismatch, assumed_equal },
 
 function design(config, report) {
   const arm = ([name, { share, feed }]) => {
+    const summary = h("summary", `changes ${Object.keys(feed).join(", ")}`);
     const changes = Object.keys(feed).length
-      ? h("code.clip.grow", { title: JSON.stringify(feed) }, JSON.stringify(feed))
+      ? h("details", summary, h("code", JSON.stringify(feed, null, " ")))
       : "the usual feed";
-    return [`${name}, ${percent(share)}`, h(".row", changes)];
+    return [`${name}, ${percent(share)}`, changes];
   };
   return card(
     "Design",
@@ -147,11 +148,11 @@ function result({ arms, control, confidence }, key, { title, is_percentage }) {
   };
   return card(
     title,
-    `${percent(confidence)} intervals`,
+    `${percent(confidence)} intervals; the line is 0`,
     intervals(levels),
     compared.length > 0 && [
       h("h3", `The ${kind} against ${control}`),
-      intervals(lifts, 0),
+      intervals(lifts),
       h(".row.tight", compared.map(verdict)),
     ],
   );

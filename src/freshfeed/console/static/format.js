@@ -17,8 +17,8 @@ export const percent = known((share) => `${number(100 * share)}%`);
 export const milliseconds = known((value) => `${number(value)} ms`);
 export const signed = (format) => (value) => (value > 0 ? "+" : "") + format(value);
 export const fixed = (digits) => known((value) => minus(value.toFixed(digits)));
-/** A format with as many decimals for each value as give the largest three digits. */
-export const toScale = (values) => fixed(Math.max(2 - Math.floor(Math.log10(Math.max(...values, 1e-9))), 2));
+/** A format with as many decimals for each value as give the largest three digits, and three at the least. */
+export const toScale = (values) => fixed(Math.max(2 - Math.floor(Math.log10(Math.max(...values, 1e-9))), 3));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export const span = known((seconds) => {

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { bars, lines } from "./charts.js";
 import { h } from "./dom.js";
-import { ago, count, milliseconds, number, percent, plural, span } from "./format.js";
+import { ago, count, fixed, milliseconds, number, percent, plural, span } from "./format.js";
 import { badge, card, empty, facts, notice, stat, table } from "./widgets.js";
 
 const STAGES = ["user", "profile", "lists", "recall", "coarse", "features", "fine", "display", "commit"];
@@ -85,7 +85,7 @@ function latency(traffic) {
 function stages(traffic) {
   const rows = STAGES.filter((name) => traffic?.stages[name]).map((label) => {
     const { mean, p99 } = traffic.stages[label];
-    return { label, value: mean, text: [milliseconds(mean), h("span.note.second", milliseconds(p99))] };
+    return { label, value: mean, text: [`${fixed(2)(mean)} ms`, h("span.note.second", `${fixed(2)(p99)} ms`)] };
   });
   const skipped = Object.entries(traffic?.skipped ?? {}).map(([name, times]) => `${name} (${count(times)})`);
   return card(

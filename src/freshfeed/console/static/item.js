@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { bars, stretch } from "./charts.js";
 import { go, h, link } from "./dom.js";
-import { ago, capitalised, count, instant, number, plural, span, sum } from "./format.js";
+import { ago, capitalised, count, fixed, instant, number, plural, span, sum, toScale } from "./format.js";
 import {
   badge,
   card,
@@ -56,12 +56,12 @@ function stats({ priority, night, refresh }) {
   return [
     stat(
       "Priority now",
-      number(priority && sum(Object.values(priority))),
+      fixed(2)(priority && sum(Object.values(priority))),
       priority ? "for the refresh" : "needs the stream",
     ),
     stat(
       "Priority in the pool",
-      number(night?.priority),
+      fixed(2)(night?.priority),
       night ? "as of the last night or import" : "the lake does not answer",
     ),
     stat(
@@ -96,7 +96,7 @@ function list({ name, made, weight, length, items, is_missing }) {
       stretch("under", 0, Math.max(0, (100 * each.score) / best)),
       h("span.clip.grow", swatch(each.category), itemLink(each)),
       each.item_id != null && each.unavailable && badge(each.unavailable, "warn"),
-      h("span.figure.note", number(each.score)),
+      h("span.figure.note", toScale([best])(each.score)),
     );
   const note = [badge(made, made === "nightly" ? "" : "info"), weight > 0 && ` weight ${number(weight)}`];
   const content = items.length
@@ -125,7 +125,11 @@ function record({ labels, published, expires, duration, copies }) {
 
 function priority({ priority }) {
   const rows = Object.entries(priority ?? {}).map(([label, value]) => ({ label: capitalised(label), value }));
-  return card("Priority now", "What each term adds", priority ? bars(rows) : h("p.note", "The stream keeps it."));
+  return card(
+    "Priority now",
+    "What each term adds",
+    priority ? bars(rows, fixed(2), 1) : h("p.note", "The stream keeps it."),
+  );
 }
 
 function counters({ counters, half_lives }) {

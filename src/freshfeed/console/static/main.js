@@ -1,7 +1,7 @@
 // The frame: navigation, keys, and the loading and failing of a page. A page is an async function of its parameters.
 
 import { keys, NeedsKey, setup } from "./api.js";
-import { h, link, reload, svg, swap } from "./dom.js";
+import { h, link, reload, svg, swap, toast } from "./dom.js";
 import { editor } from "./editor.js";
 import { experiments } from "./experiments.js";
 import { health } from "./health.js";
@@ -65,8 +65,13 @@ function refresh() {
   else show(true);
 }
 
-/** A refresh would close an open menu, or drop the text that someone is copying. */
-const isInUse = () => document.activeElement.matches("main select") || !getSelection().isCollapsed;
+/** A refresh would close what someone has opened, drop the text that they are copying, or lose their place in a chart. */
+function isInUse() {
+  const open = CSS.supports("selector(:open)") ? ":open" : "details[open]";
+  const isUsed = main.querySelector(`${open}, .plot:focus-visible`) || !getSelection().isCollapsed;
+  if (isUsed) toast("The page does not refresh while you use it.");
+  return isUsed;
+}
 
 /** From the address that `serve` prints. It leaves the address bar and the history at once. */
 function takeKey() {

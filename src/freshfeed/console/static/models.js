@@ -11,6 +11,7 @@ const RIVALS = {
   champion: ["dot.info", "the champion"],
   own: ["dot", "the new model"],
 };
+const ORIGINS = { served: "served pages", impressions: "replayed impressions", candidates: "replayed candidates" };
 const [CHARTED, ROWS, STABLE_PSI] = [6, 12, 0.1];
 
 export async function models(params) {
@@ -69,7 +70,7 @@ function gate(runs) {
         ".row",
         h("b", `Model ${run.version}`),
         badge(run.promoted ? "promoted" : "refused", run.promoted ? "good" : "warn"),
-        h("span.note", ago(run.time), run.origin && `, from ${run.origin}`),
+        h("span.note", ago(run.time), run.origin && `, on ${ORIGINS[run.origin] ?? run.origin}`),
       ),
       h(".track", dots(run)),
       h("p.note", run.reason),
@@ -165,8 +166,8 @@ function drift(report, limit) {
       .map(([label, each]) => ({ label, value: each.coverage }))
       .sort((one, other) => one.value - other.value);
     return card(
-      title,
-      "It needs an earlier day to compare with. Until then: the features with the least coverage",
+      "Feature coverage",
+      "The least known. Drift takes its place once there is an earlier day to compare with",
       bars(rows.slice(0, ROWS), percent, 1),
     );
   }

@@ -3,7 +3,7 @@
 import { get, keys, setup } from "./api.js";
 import { bars } from "./charts.js";
 import { go, h, link } from "./dom.js";
-import { ago, count, percent, toScale } from "./format.js";
+import { ago, count, fixed, toScale } from "./format.js";
 import { why } from "./why.js";
 import { badge, card, empty, field, itemLink, itemPicker, nameOf, notice, select, swatch } from "./widgets.js";
 
@@ -112,7 +112,7 @@ export function interests(labels, none) {
   return labels.length
     ? bars(
         labels.map((each) => ({ label: named(each), value: each.share })),
-        percent,
+        (share) => `${fixed(0)(100 * share)}%`,
         1,
       )
     : h("p.note", none);

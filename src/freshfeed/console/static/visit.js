@@ -131,12 +131,7 @@ function you({ recent }, act) {
     "What it thinks you like",
     null,
     interests(recent, "Nothing yet."),
-    h(
-      "p.note",
-      "See the whole profile of ",
-      h("a", { href: link("user", { id: visitor() }) }, visitor()),
-      ", who is you.",
-    ),
+    h("p.note", "Your whole profile: ", h("a", { href: link("user", { id: visitor() }) }, visitor())),
     h(
       ".row",
       h("button", { onclick: () => act() }, "Next page"),
