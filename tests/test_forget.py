@@ -224,7 +224,12 @@ def test_bob_is_untouched(site, before, erased):
     assert home.ids("recommend", BOB) == before.his_items
     for name, version in home.lake.stamp(PUBLISHED)["tables"].items():
         assert LakeReader(home.settings).open(name, version).table.to_pyarrow_dataset().to_table().num_rows
-    # His second block is in no published table, and the topic was cut. Nor can a copy on this host help.
+
+
+@pytest.mark.long
+def test_a_new_host_knows_his_blocks_and_that_she_is_forgotten(site, erased):
+    """His second block is in no published table, the topic was cut, and this host's Redis is empty."""
+    home = site.home
     other_host = SimpleNamespace(folder=home.folder, path=home.folder / "other host", config=home.config)
     shared = {"LAKE__URL": home.settings.lake_url, "REDIS__URL": site.store.url, "REDIS__PREFIX": "empty:"}
     shared |= {"KAFKA__SERVERS": site.log.client["bootstrap.servers"], "KAFKA__CLIENT": json.dumps(site.log.client)}
