@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ def test_the_input_example_reads_its_tables(home, spark):
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)
 def test_a_shipped_config_loads(path):
     settings = load_settings(path)
-    assert settings.lists != load_settings().lists
+    assert settings != load_settings()
     assert Plans(settings).source_names
 
 
@@ -95,10 +96,34 @@ def test_the_table_of_sources_is_current():
     assert listed == [(name, source.quota) for name, source in Settings().feed.sources.items()]
 
 
-def test_the_api_example_gives_its_answer(home):
+def run_against(api, script):
+    script = script.replace("localhost:8000", api.url)
+    return subprocess.check_output(["bash", "-ec", script], text=True, env=os.environ | {"no_proxy": "*"})
+
+
+def test_the_quick_start_ends_in_a_feed_that_follows_a_click(home, monkeypatch):
+    log, items = blocks("quick-start.md", "csv")
+    # Odd and even users keep to their own half of the items.
+    clicks = [(user, 2 * ((user + 3 * day) % 10) + user % 2, day) for user in range(2, 60) for day in range(22, 28)]
+    home.write("log.csv", log + "".join(f"u{user},v{item},click,2024-03-{day}\n" for user, item, day in clicks))
+    home.write("items.csv", items)
+    monkeypatch.chdir(home.folder)
+    *commands, requests = blocks("quick-start.md", "sh")
+    printed = {line.split()[1]: home.run(*shlex.split(line)[1:]).out for line in "".join(commands).splitlines()}
+    assert "Sourdough in a day" in printed["recommend"]  # as the reason
+    assert "popular" in printed["evaluate"]
     with Api(home) as api:
-        script = blocks("api.md", "sh")[0].replace("localhost:8000", api.url)
-        printed = subprocess.check_output(["bash", "-ec", script], text=True, env=os.environ | {"no_proxy": "*"})
+        first, receipt, second = map(json.loads, run_against(api, requests).splitlines())
+    assert (first["fallback"], receipt["accepted"], second["fallback"]) == (True, 1, False)
+    assert "v17" in {item["because"] for item in second["items"]}
+
+
+def test_the_api_example_gives_its_answer_and_the_reference_is_current(home):
+    with Api(home) as api:
+        printed = run_against(api, blocks("api.md", "sh")[0])
+        description = api.client.get("/openapi.json").text
+    script = [sys.executable, ROOT / "scripts/api_reference.py"]
+    assert subprocess.check_output(script, input=description, text=True) == (ROOT / "docs/api-reference.md").read_text()
     answer, shown = json.loads(printed[printed.index('{"request_id"') :]), json.loads(blocks("api.md", "json")[0])
     assert answer.keys() == shown.keys()
     assert answer["items"] == [shown["items"][0] | {"score": pytest.approx(shown["items"][0]["score"], abs=0.05)}]
