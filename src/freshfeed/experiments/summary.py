@@ -142,10 +142,13 @@ def _notes(report: Report, measured: Measured) -> list[str]:
         notes.append("Assignments with no time hold from the start of the period.")
     if measured.has_ended:
         notes.append("The config does not run this experiment, so it is taken to have ended with its last page.")
-    results = [result for arm in report.arms.values() for result in arm.metrics.values()]
+    arms = report.arms.values()
+    if any(arm.users for arm in arms) and not any(arm.metrics["next_day_return"].users for arm in arms):
+        notes.append("Next-day return needs users whose whole next day is in the period, and there are none.")
+    results = [result for arm in arms for result in arm.metrics.values()]
     if any(each.difference and each.difference.value is not None and each.p_value is None for each in results):
         notes.append("A difference with no interval rests on too few users, or on users who are all alike.")
-    if any(0 < arm.users < FEW_USERS for arm in report.arms.values()):
+    if any(0 < arm.users < FEW_USERS for arm in arms):
         notes.append(f"With under {FEW_USERS} users in an arm, a few heavy users can make its intervals too narrow.")
     if len(report.arms) > 2:
         notes.append("The intervals and p-values of differences and lifts allow for the number of arms.")

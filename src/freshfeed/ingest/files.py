@@ -4,7 +4,7 @@ import os
 import zoneinfo
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,8 @@ def stage(paths: list[Path], kind: Kind, options: FileOptions, types: Collection
             "autoinstall_known_extensions": False,
         }
         with _naming(list(copies.values())), duckdb.connect(config=settings) as database:
-            database.execute("SET enable_progress_bar = false")
+            with suppress(duckdb.InvalidInputException):  # in Jupyter without ipywidgets it is off, and cannot be set
+                database.execute("SET enable_progress_bar = false")
             source = open_source(database, layout, copies)
             group = _Group(database, source, kind, options)
             staged.mapping = group.write(output, copies, types) | staged.mapping

@@ -30,6 +30,8 @@ def validate(raw: DataFrame, kind: Kind, types: Collection[str], now: datetime) 
 
     Fields may be text, in ISO 8601 or Unix time and with JSON for lists and maps, or already typed.
     """
+    if kind is ASSIGNMENTS and "time" not in raw.columns:
+        raw = raw.withColumn("time", F.lit(None).cast("string"))
     forms = {name: form for name, form in kind.forms.items() if name in raw.columns}
     forms |= {name: Form.FLAG for name in raw.columns if name.startswith(FLAG)}
     texts = {name: as_text(F.col(name), raw.schema[name].dataType) for name in forms}
