@@ -73,6 +73,7 @@ def api(shared_home):
     prepare(shared_home)
     with Api(shared_home) as api:
         api.admin_key = (shared_home.path / "admin.key").read_text()
+        api.feed("u9")  # so that Health has a page to show
         yield api
 
 
@@ -112,9 +113,10 @@ def test_looking_changes_nothing_in_redis_or_kafka(api, tab):
     store, log = open_store(api.home.settings), open_log(api.home.settings)
     api.act("u5", "click", "v7")
     api.act("loser", "click", "v7")
-    before = sum(log.ends(30)["served"].offsets)
     api.feed("u5"), api.feed("loser")
-    eventually(lambda: all(sum(log.ends(30)[topic].offsets) == before + 2 for topic in ("served", "features")))
+    eventually(
+        lambda: all(sum(log.ends(30)[topic].offsets) == api.metric("pages_total") for topic in ("served", "features"))
+    )
     # The worker's copy could give this user back, and a request for a page would.
     assert store.client.delete(UserKeys.of(store.prefix, "loser").journal)
 
@@ -140,6 +142,7 @@ def test_a_user_and_any_item_by_the_keyboard_alone(api, tab):
     tab.tab_to(tab.page.get_by_role("link", name="One user"))
     keyboard.press("Enter")
     expect(tab.page.get_by_label("User id")).to_be_focused()
+    expect(tab.main.get_by_role("link")).to_have_count(8)  # users to try
     keyboard.type(MARKUP + "\n")
     for window in ("Long term", "Today", "Recent"):
         expect(tab.card(window)).to_contain_text(MARKUP)
@@ -199,25 +202,6 @@ def test_an_items_last_refresh_and_its_wait_for_the_next(api):
     assert found == [{"time": 123, "is_waiting": False}, {"time": None, "is_waiting": True}]
 
 
-def test_health_shows_the_traffic_and_the_alerts(api, tab):
-    Note(api.home.path, "alerts").write(open={"stream": {"text": MARKUP, "since": time.time()}})
-    api.feed("u9")
-    eventually(lambda: (api.call("GET", "/v1/console/traffic") or {}).get("stages"), 60)
-    tab.open("/health")
-    expect(tab.page.get_by_role("alert")).to_contain_text(MARKUP)
-    for stage in ("recall", "coarse", "fine", "display"):
-        expect(tab.card("Latency per stage")).to_contain_text(stage)
-    expect(tab.card("Throughput").locator("path.line")).to_have_count(3)
-    expect(tab.card("List ages")).to_contain_text(api.call("GET", "/readyz")["versions"]["lists"])
-
-    def counted():
-        points = api.call("GET", "/v1/console/traffic")["points"]
-        pages = sum(each["pages"] * (each["time"] - last["time"]) for last, each in pairwise(points))
-        return pages + 5 * points[0]["pages"] == pytest.approx(api.metric("pages_total"), abs=0.5)
-
-    eventually(counted, 60)
-
-
 def test_models_and_experiments(api, tab):
     features = {"recall": Feature(coverage=1, psi=0.02), "duration": Feature(coverage=0.5, psi=3.5, usual_psi=0.1)}
     checked = Report(time=time.time(), earlier_days=7, features=features, faults={"drift": "It has drifted."})
@@ -252,6 +236,24 @@ def test_models_and_experiments(api, tab):
     expect(tab.card("CTR")).to_contain_text("1: higher, p = 0.004")
     whisker, zero = (tab.card("CTR").locator(name).last.bounding_box() for name in (".whisker", ".zero"))
     assert whisker["width"] / (whisker["x"] - zero["x"]) == pytest.approx(3, abs=0.1)
+
+
+def test_health_shows_the_traffic_and_the_alerts(api, tab):
+    Note(api.home.path, "alerts").write(open={"stream": {"text": MARKUP, "since": time.time()}})
+    eventually(lambda: (api.call("GET", "/v1/console/traffic") or {}).get("stages"), 60)
+    tab.open("/health")
+    expect(tab.page.get_by_role("alert")).to_contain_text(MARKUP)
+    for stage in ("recall", "coarse", "fine", "display"):
+        expect(tab.card("Latency per stage")).to_contain_text(stage)
+    expect(tab.card("Throughput").locator("path.line")).to_have_count(3)
+    expect(tab.card("List ages")).to_contain_text(api.call("GET", "/readyz")["versions"]["lists"])
+
+    def counted():
+        points = api.call("GET", "/v1/console/traffic")["points"]
+        pages = sum(each["pages"] * (each["time"] - last["time"]) for last, each in pairwise(points))
+        return pages + 5 * points[0]["pages"] == pytest.approx(api.metric("pages_total"), abs=0.5)
+
+    eventually(counted, 60)
 
 
 def test_a_visitor_clicks_and_the_feed_follows(api, tab):

@@ -1,7 +1,6 @@
 """What the console reads from the lake and from Redis. Each of these blocks."""
 
 import math
-from contextlib import suppress
 
 import pyarrow.compute as pc
 import redis
@@ -10,6 +9,7 @@ from freshfeed.config import Settings
 from freshfeed.experiments.report import METRICS
 from freshfeed.feed.funnel import Json
 from freshfeed.lake_format import POOL, PUBLISHED
+from freshfeed.live.person import Past
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.reported import stored_reports
 from freshfeed.state.snapshots import summaries
@@ -68,13 +68,14 @@ class Readings:
         return {"time": published and published.stamp.get("at"), "priority": next(iter(priorities), None)}
 
     def users(self) -> list[str]:
-        """A few that have a nightly profile."""
-        found: set[bytes] = set()
-        with suppress(redis.RedisError):
-            if manifest := self._store.live():
-                keys = {self._store.address(manifest.version, Shelf.PEOPLE, str(at))[0] for at in range(BUCKETS)}
-                found.update(filter(None, self._store.pipelined(("HRANDFIELD", key) for key in keys)))
-        return [each.decode(errors="replace") for each in sorted(found)[:EXAMPLES]]
+        """A few who liked something. An author has a history too, which only keeps their own items from them."""
+        store = self._store
+        if not (manifest := store.live()):
+            return []
+        keys = {store.address(manifest.version, Shelf.HISTORIES, str(at))[0] for at in range(BUCKETS)}
+        drawn = sorted(each.decode() for each in store.pipelined(("HRANDFIELD", key) for key in keys) if each)
+        pasts = map(Past.of, store.get(manifest.version, Shelf.HISTORIES, drawn))
+        return [each for each, past in zip(drawn, pasts, strict=True) if (past.history["score"] > 0).any()][:EXAMPLES]
 
 
 def _with_arms_in_order(report: Json) -> Json:

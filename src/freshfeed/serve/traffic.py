@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import orjson
 from prometheus_client.multiprocess import MultiProcessCollector
-from prometheus_client.utils import floatToGoString
 
 from freshfeed.serve.metrics import SECONDS
 
@@ -91,7 +90,7 @@ def _latency(histogram: Counter[str]) -> Json:
     """In milliseconds. The mean is exact; quantiles are interpolated within a bucket, as Prometheus does."""
     if not (count := histogram["+Inf"]):
         return dict.fromkeys(("mean", "p50", "p99"))
-    bounds, below = np.array([0, *SECONDS]), np.array([0, *(histogram[floatToGoString(each)] for each in SECONDS)])
+    bounds, below = np.array([0, *SECONDS]), np.array([0, *(histogram[str(float(each))] for each in SECONDS)])
 
     def quantile(share: float) -> float:
         end = int(np.searchsorted(below, share * count)) + 1
