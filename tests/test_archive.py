@@ -125,7 +125,10 @@ def test_each_kind_is_stored_once_despite_resends_bad_messages_and_a_kill(home, 
     [stored], [user], [page] = (home.lake.read(table).collect() for table in (ITEMS, USERS, SERVED))
     assert (stored.title, stored.tags, stored.vectors, stored.attributes) == ("a", ["é"], {"v": [1, 2]}, {"lang": "en"})
     assert (user.interests, user.aliases) == ({"a": 2}, ["d"])
-    assert page.asDict(recursive=True) | {"time": NOON, "day": str(page.day)} == PAGE | {"day": "2024-03-01"}
+    assert page.asDict(recursive=True) | {"time": NOON, "day": str(page.day)} == PAGE | {
+        "day": "2024-03-01",
+        "forced": None,
+    }
     assert column(home, EDITS, "record") == [edit]
     assert sorted(tuple(row[:3]) for row in home.lake.read(QUARANTINE).collect()) == sorted(
         [

@@ -30,13 +30,14 @@ def update_profile_sums(night: Night) -> str:
         "items": night.items_version,
         "counts": {day.isoformat(): count for day, count in night.counts.items()},
         "at": time.time(),
+        "seen": night.view.at,  # when those versions were the newest
     }
     foldable = (
         all(before.get(key) == stamp[key] for key in ("rules", "log"))
         and before.get("exclusions", []) == stamp["exclusions"]
         and before["day"] <= night.day.isoformat()
         and stamp["at"] - before["at"] < MAX_FOLD_GAP_SECONDS
-        and before["at"] > last_sweep(night.lake)
+        and before.get("seen", before["at"]) > last_sweep(night.lake)
     )
     if not foldable:
         _note_first_days(night, night.events)
