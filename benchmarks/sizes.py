@@ -1,6 +1,7 @@
 """Bytes per event, user and item in Delta, Kafka, Redis and the API's memory, on a generated log.
 
-python benchmarks/sizes.py stores   # runs `import`, `nightly` and `serve`
+python benchmarks/sizes.py stores   # runs a night, the API and the archive
+python benchmarks/sizes.py blocks   # runs the counted lists
 python benchmarks/sizes.py pool     # needs no Spark
 """
 
@@ -15,6 +16,7 @@ import time
 import uuid
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -27,7 +29,7 @@ import pyarrow.parquet as pq
 from api_homes import FRESHFEED
 from deltalake import DeltaTable, write_deltalake
 
-from freshfeed.config import Settings, load_settings
+from freshfeed.config import Blocks, Settings
 from freshfeed.live.pool import POOL_SCHEMA, Pool
 from freshfeed.serve.lake_reader import LakeReader, Snapshot
 from freshfeed.serve.pool_table import pool_table
@@ -50,11 +52,12 @@ def write_log(folder: Path, users: np.ndarray) -> None:
     shown = np.arange(PAGES * 10)
     rows = np.append(shown, shown[RANDOM.random(len(shown)) < 0.2])
     start = time.time() // 86_400 * 86_400 - 86_400
+    seconds = start + 86_000 * RANDOM.random(PAGES)[rows // 10] + 60 * RANDOM.random(len(rows))
     events = {
         "user_id": users[log.users[rows]],
         "item_id": items[log.items[rows]],
         "type": np.where(np.arange(len(rows)) < len(shown), "impression", "click"),
-        "time": np.round(start + 86_000 * RANDOM.random(PAGES)[rows // 10] + 60 * RANDOM.random(len(rows)), 3),
+        "time": pa.array(np.int64(1000 * seconds), pa.timestamp("ms", "UTC")),
         "request_id": random_ids(PAGES)[rows // 10],
         "position": rows % 10,
     }
@@ -109,23 +112,53 @@ def report_kafka(home: Path) -> None:
 
 
 def stores(folder: Path) -> None:
-    os.environ["FRESHFEED_TRAINING__NIGHTLY"] = "false"
-    settings, users = load_settings(home=folder / "home"), random_ids(USERS)
-    write_log(folder, users)
+    from freshfeed.batch.archive import catch_up
+    from freshfeed.batch.nightly import run_nightly
+    from freshfeed.batch.session import start_spark
 
-    def run(*command: object) -> None:
-        subprocess.run([FRESHFEED, "--home", settings.home, *command], check=True, stdout=sys.stderr)
-
+    inputs = {kind: {"kind": kind, "path": str(folder / f"{kind}.parquet")} for kind in ("events", "items")}
+    settings = Settings(home=folder / "home", inputs=inputs, training={"nightly": False})
+    write_log(folder, users := random_ids(USERS))
     try:
-        for kind in ("events", "items"):
-            run("import", kind, folder / f"{kind}.parquet")
+        run_nightly(spark := start_spark(settings), settings, say=partial(print, file=sys.stderr))
+        report_redis(settings)
         serve_pages(settings.home, users)
         report_kafka(settings.home)
-        run("nightly", "--force")
+        catch_up(spark, settings)
         report_delta(settings)
-        report_redis(settings)
     finally:
-        run("down")
+        subprocess.run([FRESHFEED, "--home", settings.home, "down"], check=True, stdout=sys.stderr)
+
+
+def blocks(folder: Path) -> None:
+    """What the counted lists pay for each further copy of a history's entry, with the same log in more blocks."""
+    from freshfeed.batch.session import start_spark
+    from freshfeed.lists import item_lists
+
+    conf = {
+        "spark.shuffle.compress": "true",
+        "spark.local.dir": str(folder),
+        "spark.cleaner.referenceTracking": "false",
+    }
+    settings, users, length = Settings(home=folder / "home", spark={"conf": conf}), 10_000, 50
+    item = "substring(md5(string(floor(50000 * pow(rand(1), 2)))), 1, 11) AS item_id"
+    rows = start_spark(settings).range(users * length).selectExpr(f"id % {users} AS user_id", item, "rand(2) strength")
+    feedback = rows.dropDuplicates(["user_id", "item_id"]).localCheckpoint()
+
+    def spent() -> np.ndarray:
+        times = [each.cpu_times() for each in psutil.Process().children(recursive=True)]
+        return np.array(
+            [sum(sum(each[:4]) for each in times), sum(map(os.path.getsize, folder.rglob("shuffle*.data")))]
+        )
+
+    def cost(count: int) -> np.ndarray:
+        before = spent()
+        item_lists(feedback, settings.lists, Blocks(count=count)).write.format("noop").mode("overwrite").save()
+        return np.append(spent() - before, users * length * count * (1 - (1 - 1 / count) ** length))
+
+    _warming, few, many = cost(4), cost(2), cost(64)
+    seconds, size, entries = many - few
+    print(f"An entry in a block: {1e6 * seconds / entries:.2f} µs of CPU, {size / entries:.0f} bytes of shuffle")
 
 
 def write_pool(path: Path, inside: int, outside: int) -> None:
@@ -182,6 +215,6 @@ def pool(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["stores", "pool"])
+    parser.add_argument("part", choices=["stores", "blocks", "pool"])
     with tempfile.TemporaryDirectory() as scratch:
-        {"stores": stores, "pool": pool}[parser.parse_args().part](Path(scratch))
+        {"stores": stores, "blocks": blocks, "pool": pool}[parser.parse_args().part](Path(scratch))

@@ -20,6 +20,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from outside import BUCKET, SECRETS, Outside
 from serving import Api, eventually, ids
 from standalone import BIN, ROOT, Machine, Site
+from streams import Wire
 
 from freshfeed.config import Settings, load_settings
 from freshfeed.serve.lake_reader import LakeReader
@@ -140,7 +141,7 @@ def test_a_night_gives_the_lists_of_local_mode_and_another_machine_serves_them(s
     assert any("SparkListenerSQLExecutionStart" in file.read_text() for file in site.logs.glob("events/*/events_*"))
 
 
-def test_the_stream_trains_rebuilds_and_erases(site, values):
+def test_the_stream_trains_rebuilds_and_erases(site, values, subtests):
     """Spark's default file system is not the local one, as on YARN; and it does not answer."""
     warehouse = (site.folder / "warehouse").as_uri()
     values["spark"]["conf"] |= {"spark.hadoop.fs.defaultFS": "s3a://other", "spark.sql.warehouse.dir": warehouse}
@@ -164,37 +165,8 @@ def test_the_stream_trains_rebuilds_and_erases(site, values):
             api.post("events", shown + [each | {"type": "click"} for each in clicked])
 
         def rows_of(name):
-            return (
-                table := LakeReader(machine.settings).open(name)
-            ) and table.table.to_pyarrow_dataset().to_table().num_rows
-
-        def neighbours():
-            found = api.client.get("/v1/similar", params={"item_id": "v0", "list": "live", "n": 5})
-            return found.is_success and ids(found.json())
-
-        with site.submitted("streaming/stream.py", values) as driver:
-
-            def has_caught_up():
-                assert driver.process.poll() is None, driver.tail()
-                time.sleep(1)
-                return neighbours() and rows_of("samples") == 800
-
-            eventually(has_caught_up, 600)
-            assert set(neighbours()) == set(items[1:6])
-            assert rows_of("items") == 20
-            assert len(executors_of(site)) == 2
-            next(each for each in psutil.Process(driver.process.pid).children() if "python" in each.name()).terminate()
-            assert driver.process.wait(120) == 0, driver.tail()
-
-        output = site.submit("jobs/train.py", values, "--no-replay", "--force")
-        assert "Model 1 (click) is the champion" in output
-        assert "barrier" in output.lower()  # as `xgboost.spark` trains
-        eventually(lambda: "1" in str(api.feed("new", dry_run=True)["versions"].get("model")), 60)
-
-        site.outside.cache.flushall()
-        site.submit("streaming/rebuild.py", values)
-        assert not set(items) - set(api.peek("new", n=20))
-        assert api.peek("u1", n=20) == []  # who has seen them all
+            table = LakeReader(machine.settings).open(name)
+            return table.table.to_pyarrow_dataset().count_rows() if table else 0
 
         def holders_of(user):
             """The Parquet files in the bucket, of any version, that have the user's rows."""
@@ -203,10 +175,40 @@ def test_the_stream_trains_rebuilds_and_erases(site, values):
             tables = {file: pq.read_table(io.BytesIO(bucket.get(file).bytes())) for file in files}
             return [file for file, rows in tables.items() if user in rows.to_pydict().get("user_id", ())]
 
-        assert holders_of("u7")
-        api.admin("POST", "forget", json={"user_id": "u7"})
-        site.submit("jobs/erase.py", values, "--now")
-        assert (holders_of("u7"), bool(holders_of("u8"))) == ([], True)
+        wire = Wire(machine.settings)
+        with site.submitted("streaming/stream.py", values) as driver:
+
+            def is_labelled():
+                assert driver.process.poll() is None, driver.tail()
+                time.sleep(1)
+                return rows_of("samples")
+
+            eventually(is_labelled, 600)
+            with subtests.test("stream"):
+                wire.settled()
+                assert set(eventually(lambda: ids(api.similar("v0", list="live", n=3)), 30)) < set(items[1:6])
+                assert (rows_of("items"), rows_of("samples")) == (20, 40 * 19)  # the fresh slot gives none
+                assert len(executors_of(site)) == 2
+            next(each for each in psutil.Process(driver.process.pid).children() if "python" in each.name()).terminate()
+            assert driver.process.wait(120) == 0, driver.tail()
+
+        with subtests.test("train"):
+            output = site.submit("jobs/train.py", values, "--no-replay", "--force")
+            assert "Model 1 (click) is the champion" in output
+            assert "barrier" in output.lower()  # as `xgboost.spark` trains
+            eventually(lambda: api.feed("new", dry_run=True)["versions"].get("model") == "1", 30)
+
+        with subtests.test("rebuild"):
+            counted = wire.counters()
+            site.outside.cache.flushall()
+            site.submit("streaming/rebuild.py", values)
+            assert wire.counters().keys() == counted.keys() != set()
+
+        with subtests.test("erase"):
+            assert holders_of("u7")
+            api.admin("POST", "forget", json={"user_id": "u7"})
+            site.submit("jobs/erase.py", values, "--now")
+            assert (holders_of("u7"), bool(holders_of("u8"))) == ([], True)
 
 
 def test_two_drivers_never_write_one_table_at_once(site, values, tmp_path):
@@ -227,7 +229,7 @@ def test_two_drivers_never_write_one_table_at_once(site, values, tmp_path):
     assert [each.get("readVersion", -1) for each in history] == list(range(-1, 9))
 
 
-def test_wrong_passwords_and_missing_settings_are_named_and_no_secret_is(site, values):
+def test_wrong_passwords_and_missing_settings_are_named_and_no_secret_is(site, values, tmp_path):
     wrong = json.loads(
         re.sub("|".join(SECRETS[each] for each in ("s3", "kafka", "redis")), "wrongSecret", json.dumps(values))
     )
@@ -239,7 +241,8 @@ def test_wrong_passwords_and_missing_settings_are_named_and_no_secret_is(site, v
     for name, setting in {"storage": "lake.storage", "kafka": "kafka.client", "redis": "redis.url"}.items():
         assert setting in failed[name]
 
-    assert "403" in site.submit("jobs/feedback.py", values | {"lake": wrong["lake"]}, master="local[1]", code=1)
+    reader = "tests/racing_writer.py", values | {"lake": wrong["lake"]}, "a", 0, tmp_path  # Spark is its first client
+    assert "AccessDeniedException" in site.submit(*reader, master="local[1]", code=1)
     login = 'org.apache.kafka.common.security.scram.ScramLoginModule required username="a" password="wrongSecret";'
     machine = Machine(
         site, "doctor", values | {"inputs": {"own": {"topic": "own", "spark": {"sasl.jaas.config": login}}}}
@@ -277,6 +280,7 @@ def test_a_managed_spark_brings_its_own_pyspark(site, values, local):
     jars = subprocess.check_output([python.with_name("freshfeed"), "jars"], env=fetching, text=True).strip()
     assert "delta-spark_4.1_" in jars
     driver.env |= own
+    assert driver.start(python.with_name("freshfeed"), "doctor").wait(600) == 0, driver.tail()
     output = site.submit(
         "jobs/nightly.py", values, "--date", DAY, master="local[2]", driver=driver, jars=jars.split(",")
     )

@@ -1,7 +1,9 @@
 """Freshfeed: an open feed recommender on Spark, Delta and Redis."""
 
 import os
+import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 
@@ -27,4 +29,11 @@ def _give_numba_a_cache() -> None:
     os.environ["NUMBA_CACHE_DIR"] = str(folder) if is_ours else tempfile.mkdtemp(prefix="freshfeed-numba-")
 
 
+def _use_a_managed_pyspark() -> None:
+    """As `spark-submit` would, where pip has installed none."""
+    if (home := os.environ.get("SPARK_HOME")) and not find_spec("pyspark"):
+        sys.path += map(str, Path(home).glob("python/lib/*.zip"))
+
+
 _give_numba_a_cache()
+_use_a_managed_pyspark()

@@ -90,6 +90,9 @@ def step(name: str) -> Iterator[None]:
 @contextmanager
 def spark_for(settings: Settings, brief: bool = False) -> Iterator["SparkSession"]:
     """A session whose failures reach the user as one line, with the trace in the log."""
+    from freshfeed.services.jars import spark_home
+
+    spark_home()  # which says so if there is no Spark
     with step("starting Spark"):
         from py4j.protocol import Py4JError
         from pyspark.errors import PySparkException

@@ -2,6 +2,7 @@
 
 from freshfeed.batch.archive import Archive
 from freshfeed.batch.launcher import parser_of, session
+from freshfeed.batch.session import check_is_shared
 from freshfeed.stream.rebuild import rebuild
 from freshfeed.stream.run import run_stream
 
@@ -15,6 +16,7 @@ def launch(*queries: str) -> None:
         parser.add_argument("--drain", action="store_true", help="archive what is there, and exit")
     given = parser.parse_args()
     with session(" ".join(queries), given, FAIR) as (spark, settings):
+        check_is_shared(spark, settings, "kafka.servers")
         if getattr(given, "drain", False):
             Archive(spark, settings).drain()
         else:
