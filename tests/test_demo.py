@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -102,7 +103,8 @@ class Demo:
             stop_all(load_settings(home=self.home))
 
     def rows(self, table):
-        return LakeReader(load_settings(home=self.home)).open(table).table.to_pyarrow_table().to_pylist()
+        snapshot = LakeReader(load_settings(home=self.home)).open(table)
+        return snapshot.table.to_pyarrow_table(engine="datafusion").to_pylist()
 
 
 @pytest.fixture
@@ -237,7 +239,7 @@ def test_even_a_demo_that_is_killed_leaves_nothing(demo):
 @pytest.mark.long
 def test_a_closed_pipe_leaves_nothing(demo):
     demo.start(*OWN_LOG)
-    demo.says("Spark took")
+    demo.says("Starting; the logs are in")
     demo.stop_reading()
     demo.ends(1)
 
@@ -260,3 +262,15 @@ def test_a_wheel_serves_an_old_log_without_a_catalogue_until_ctrl_c(demo, tmp_pa
     assert "simulated" not in demo.said.lower()
     assert Counter(row["user_id"] for row in demo.rows("events")) == {"u": 2, "w": 3, "x": 3}
     assert demo.ask("recommend", "u")["items"][0]["item_id"] == "C"
+
+
+@pytest.mark.long
+def test_it_serves_real_clicks_and_ends_by_itself(demo, data):
+    shutil.copytree(data / "globo/clicks", demo.folder / "clicks", ignore=lambda _, names: sorted(names)[3:])
+    demo.start("--events=clicks", "--type=click", "--map=item_id=click_article_id", "--map=time=click_timestamp")
+    demo.ends(0)
+    order = ["new events", "Recommended for", "The API's feed for", "The console: ", "Ask for more"]
+    assert sorted(order, key=demo.said.index) == order
+    assert "The stream is live" in demo.said
+    assert len(demo.rows("events")) == int(demo.says(r"Stored ([\d,]+) new events")[1].replace(",", "")) > 1000
+    assert len(demo.ask("recommend", demo.says(r"Recommended for (\S+)")[1])["items"]) == 10

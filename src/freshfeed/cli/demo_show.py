@@ -82,20 +82,22 @@ class Show:
         with listen_on(port) as probe:
             port = probe.getsockname()[1]
         self._up = self._crew.start("freshfeed.cli", *self._place, "up", f"--port={port}")
+        url = f"http://{self._settings.serve.host}:{port}"
+        self._client = Client(url, self._settings.serve.api_key)
         for _ in self._watch.ticks("the API"):
             if self._up.poll() is not None:
                 _require_success(self._up, "`up`")
                 raise FreshfeedError("The system was stopped before it was ready.")
             if self._is_well("api"):
-                break
-        url = Note(self._settings.home, "up").read()["url"]
-        self._client = Client(url, self._settings.serve.api_key)
-        self._print_feed(Note(self._settings.home, "demo").read()["user"])
+                with suppress(UnavailableError):
+                    self._print_feed(Note(self._settings.home, "demo").read()["user"])
+                    break
         say(f"The console: {console_address(self._settings, url)}")
 
     def run(self, audience: Audience | None, seconds: float | None) -> None:
         """For that long; or without `seconds`, until the experiment has a result, or on a user's log a live stream."""
-        say("Open it to be a user: click an item, and watch the feed change." + " Ctrl-C ends it." * bool(seconds))
+        say("Open it to be a user: click an item, and watch the feed change.")
+        say("Ctrl-C ends the demo." if seconds else "With no terminal the demo soon ends; --seconds N keeps it up.")
         end = time.monotonic() + (seconds or math.inf)
         if seconds:
             self._watch.lift_limit()
