@@ -1,6 +1,9 @@
 """One small log in which each experiment holds a few traps, all measured in one pass."""
 
+import os
 import re
+import subprocess
+import sys
 import threading
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -19,14 +22,17 @@ from freshfeed.errors import FreshfeedError
 from freshfeed.events import ASSIGNMENTS as ASSIGNED
 from freshfeed.experiments.report import Report
 from freshfeed.frames import utc_day
+from freshfeed.ingest.assignments import MAX_ARMS
 from freshfeed.ingest.files import stage
 from freshfeed.ingest.options import FileOptions
-from freshfeed.lake import ASSIGNMENTS, EVENTS, QUARANTINE, SERVED, USERS, Table
+from freshfeed.lake import ASSIGNMENTS, ERASURES, EVENTS, QUARANTINE, SERVED, USERS, Table
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.reported import stored_reports
+from freshfeed.state.tombstones import Tombstone
 from freshfeed.stream.reporter import Reporter, followed
 
-PAGE = (Path(__file__).parents[1] / "docs" / "experiments.md").read_text()
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs" / "experiments.md").read_text()
 HALVES = {"arms": {"a": {"share": 0.5}, "b": {"share": 0.5}}}
 CONFIG = {
     "experiments": {
@@ -320,7 +326,7 @@ def test_a_day_ends_in_the_configured_zone_and_a_period_may_be_empty(site):
 def test_a_real_api_marks_forced_requests(home):
     home.configure(experiments={"real": HALVES})
     with Api(home) as api:
-        api.post("items", [{"item_id": f"i{n}"} for n in range(5)], 202)
+        api.post("items", [{"item_id": f"i{n}"} for n in range(5)])
         arms = {user: api.feed(user)["arms"]["real"] for user in map(str, range(20))}
         for user in [*arms, "tester"]:
             api.feed(user, arm="b") if user == "tester" else api.peek(user, arm="b")
@@ -329,6 +335,52 @@ def test_a_real_api_marks_forced_requests(home):
     report = Report(**home.json("experiment", "real"))
     assert sizes(report) == {arm: list(arms.values()).count(arm) for arm in "ab"}
     assert (values(report, "clicks"), report.left_out.forced) == ({"a": 1, "b": 1}, 1)
+
+
+@pytest.mark.long
+def test_forgotten_users_leave_and_an_experiment_long_over_is_reported_once(home):
+    home.configure(experiments={"on": HALVES}, reports={"experiments": {"over": {"end": "2024-03-09"}}})
+    store(home.lake, SERVED, [page(user, "on", "a", at(2)) for user in ("stays", "goes")])
+    store(home.lake, ASSIGNMENTS, [{"user_id": user, "experiment": "over", "arm": "a"} for user in ("stays", "goes")])
+    store(home.lake, EVENTS, did("stays", "click", at(3)) + did("goes", "click", at(3), 5))
+    reporter, reader = Reporter(home.spark, home.settings, print), LakeReader(home.settings)
+    reporter.refresh()
+    before = stored_reports(reader)
+    store(home.lake, ERASURES, [Tombstone.of("goes")])
+    reporter.refresh()
+    after = stored_reports(reader)
+    assert (values(before["on"], "clicks")["a"], values(after["on"], "clicks")["a"]) == (3, 1)
+    assert after["over"] == before["over"]
+    assert sizes(experiment_reports(home.lake, home.settings, ["over"])["over"]) == {"a": 1}
+
+
+@pytest.mark.long
+def test_a_file_needs_no_time_but_a_column_of_ids_is_not_taken_for_arms(home):
+    file = home.table("arms.csv", "user,group", [(n, n) for n in range(MAX_ARMS + 1)])
+    assert "over 1,000 arms" in home.run("import", "assignments", file, "--experiment", "e", code=1).err
+    assert not home.lake.exists(ASSIGNMENTS)
+    file = home.write("arms.csv", "user,group\nu,a\n")
+    assert [home.json("import", "assignments", file, "--experiment", "e")["stored"] for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.long
+def test_the_launcher_gives_the_commands_report(site, reports):
+    command = [
+        Path(sys.executable).parent / "spark-submit",
+        "--master",
+        "local[2]",
+        "--jars",
+        site.run("jars").out.strip(),
+    ]
+    command += ["--conf", "spark.sql.shuffle.partitions=2", "--conf", "spark.databricks.delta.snapshotPartitions=1"]
+    command += ["--conf", "spark.driver.host=127.0.0.1", "--conf", "spark.ui.enabled=false"]
+    command += [ROOT / "jobs" / "experiment.py", "basic", "--home", site.path, "--config", site.config]
+    printed = subprocess.check_output(
+        command, text=True, cwd=site.folder, env=os.environ | {"PYSPARK_PYTHON": sys.executable}
+    )
+    [report] = [Report.model_validate_json(line) for line in printed.splitlines() if line.startswith('{"experiment"')]
+    assert values(report, "ctr") == pytest.approx(values(reports["basic"], "ctr"))
+    assert report == stored_reports(LakeReader(site.settings))["basic"] != reports["basic"]
 
 
 @pytest.mark.long
