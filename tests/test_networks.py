@@ -221,6 +221,18 @@ def test_each_arm_gets_its_networks_scores_from_a_server_without_torch(api, lear
     assert "libtorch" not in of_loader + str(of_children)
 
 
+def test_the_consoles_contributions_add_up_to_a_networks_score(api):
+    def look():
+        found = api.call("GET", "/v1/console/user", params={"user_id": "reader", "arm": "deepfm"})
+        return found["ranker"]["scorer"] == "deepfm" and found["why"]
+
+    why = eventually(look)
+    [served] = [each for each in page_by("deepfm", api, "deepfm")["items"] if each["item_id"] == why["item"]["item_id"]]
+    score = why["score"]
+    parts = [score["usual"], score["lift"], *(each["contribution"] for each in score["features"])]
+    assert sum(parts) == pytest.approx(served["score"], rel=1e-4)
+
+
 def test_a_worker_that_is_behind_ranks_with_the_cheaper_scorer_until_it_has_caught_up(api, learner):
     [worker] = [psutil.Process(int(each.name.removeprefix("ready-"))) for each in api.home.path.rglob("ready-*")]
     for _ in range(6):  # so that its timers are late
