@@ -400,7 +400,7 @@ def test_every_user_key_expires(api):
     api.post("users", {"user_id": "mortal", "aliases": ["watch"]})
     redis = open_store(api.home.settings).client
     keys = redis.keys("freshfeed:u{*")
-    assert {key[-1:] for key in keys} == {b"j", b"s", b"f", b"o"}
+    assert {key[-1:] for key in keys} == {b"j", b"s", b"f", b"o", b"d"}
     assert all(0 < redis.ttl(key) <= 30 * 86_400 for key in keys)
 
 
