@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from outside import SECRETS, Outside, openssl
+from redis_servers import Servers
 
 from freshfeed.config import Settings
 from freshfeed.errors import FreshfeedError
@@ -24,11 +25,11 @@ def outside(tmp_path, monkeypatch):
         yield outside
 
 
-def test_redis_is_trusted_without_the_file(outside, tmp_path):
-    settings = Settings(redis=outside.redis())
-    outside.equip(tmp_path / "driver")
+@pytest.mark.parametrize("kind", ["single", "sentinel", "cluster"])
+def test_redis_is_trusted_without_the_file(outside, tmp_path, kind):
+    settings = Settings(redis={"url": getattr(outside.enter_context(Servers(tmp_path, tls=True)), kind)()})
     url = open_store(settings).url
-    (tmp_path / "driver/redis-ca.pem").unlink()
+    (tmp_path / "cert.pem").unlink()
     Store(url, "").client.set("a", "b")
 
     async def fetch():
