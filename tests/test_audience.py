@@ -190,7 +190,8 @@ def test_no_setting_of_the_demo_leads_out_of_its_home(tmp_path, monkeypatch, is_
         "mlflow": {"artifacts": "s3://theirs/models"},
         "inputs": {"tower": {"kind": "candidates", "table": "theirs.candidates"}},
         "feed": {"sources": {"tower": {"kind": "candidates"}}, "filter": {"region": "NO"}},
-        "scenes": {"mail": {"sources": {"tower": {"quota": 5}}}},
+        "scenes": {"mail": {"sources": {"tower": {"quota": 5}}, "ranker": 12}, "video": {"scorer": "fm"}},
+        "training": {"networks": ["fm"]},
         "spark": {"master": "spark://theirs:7077", "conf": {"spark.eventLog.dir": "s3://theirs"}, "memory": "5g"},
         "serve": {"host": "theirs", "admin_key": "a secret"},
         "feedback": {"weights": {"cart": 4}},
@@ -209,7 +210,7 @@ def test_no_setting_of_the_demo_leads_out_of_its_home(tmp_path, monkeypatch, is_
     assert not any([settings.redis.url, settings.alerts.webhook, settings.mlflow.url, settings.inputs])
     assert (settings.jars, settings.serve.admin_key) == (base.jars, base.serve.admin_key)
     assert "secret" not in config_of(settings.home).read_text()
-    assert Plans(settings)
+    assert 12 not in Plans(settings).rankers
     kept = (settings.feedback, settings.feed.filter, settings.spark.memory)
     assert (kept == (base.feedback, base.feed.filter, "5g")) != is_simulated
     assert bool(settings.experiments) == is_simulated

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import shlex
 import shutil
 import signal
 import socket
@@ -171,6 +172,8 @@ def test_it_shows_an_experiment_ends_by_itself_and_touches_nothing_of_the_users(
     user = demo.says(r"Recommended for (\S+)")[1]
     liked = Counter(topics.get(row["item_id"]) for row in demo.rows("events") if row["user_id"] == user)
     recommended = [topics[item["item_id"]] for item in demo.ask("recommend", user)["items"]]
+    _, *suggested, _ = shlex.split(demo.says("Ask for more with: (.*)")[1])
+    assert demo.ask(*suggested, user)["items"] == demo.ask("recommend", user)["items"]
     assert sum(topic in dict(liked.most_common(2)) for topic in recommended) >= 7
 
     report = stored_reports(LakeReader(load_settings(home=demo.home)))[EXPERIMENT]

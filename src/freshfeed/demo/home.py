@@ -66,7 +66,10 @@ def config_values(base: Settings, is_simulated: bool) -> Overlay:
         return _SIMULATED
     own = base.model_dump(mode="json", include=_OWN_SECTIONS, exclude_unset=True)
     for feed in (own.get("feed", {}), *own.get("scenes", {}).values()):
-        # These read the user's inputs.
+        # The demo's home has none of the user's models, and none of their inputs.
+        feed.pop("scorer", None)
+        if isinstance(feed.get("ranker"), int):
+            del feed["ranker"]
         for name, source in list(feed.get("sources", {}).items()):
             if source.get("kind", getattr(base.feed.sources.get(name), "kind", None)) == "candidates":
                 del feed["sources"][name]
