@@ -43,7 +43,7 @@ def served_pages():
         items, at = anchor % 40 + 40 * random.permutation(29)[:8], 4000 + 60 * page
         entries = [(f"v{item}", place, 1.0, "content", f"v{anchor}", None) for place, item in enumerate(items, 1)]
         when = datetime.fromtimestamp(START + at, UTC)
-        pages.append((f"r{page}", when, "similar", f"w{page}", "side", False, False, {}, {}, entries, when.date()))
+        pages.append((f"r{page}", when, "similar", f"w{page}", "side", False, False, {}, {}, [], entries, when.date()))
         chosen = items[random.random(8) < WORLD.click_chances(np.full(8, anchor), items)]
         events += [click(f"w{page}", f"v{item}", at + 5, request_id=f"r{page}", scene="side") for item in chosen]
     return pages, events

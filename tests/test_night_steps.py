@@ -10,8 +10,10 @@ import pytest
 from pyspark.sql import functions as F
 
 from freshfeed.batch import list_job
+from freshfeed.batch.champion import record_standing, standing_of
 from freshfeed.batch.data_check import check_day, intake, mix_faults, usual_count, volume_faults
 from freshfeed.batch.file_parts import files_in
+from freshfeed.batch.hourly import has_new_samples
 from freshfeed.batch.night import Night, OvertakenError, RefusedError
 from freshfeed.batch.nightly import JOBS, STEPS, run_nightly
 from freshfeed.batch.publish import publish
@@ -19,7 +21,7 @@ from freshfeed.batch.quality_gate import HEAD, Figures, figures_of, gate_lists, 
 from freshfeed.batch.versions import record
 from freshfeed.config.checks import DataCheck, QualityGate
 from freshfeed.errors import FreshfeedError
-from freshfeed.lake import EVENTS, FEEDBACK, FILES, LISTS, POPULAR, PROFILES, PUBLISHED, QUARANTINE
+from freshfeed.lake import EVENTS, FEEDBACK, FILES, LISTS, POPULAR, PROFILES, PUBLISHED, QUARANTINE, SAMPLES
 from freshfeed.lists import every
 from freshfeed.synthetic import planted_log
 
@@ -288,3 +290,11 @@ def test_overlapping_runs_and_refused_nights(home, monkeypatch):
     home.run("exclude", "--from", "2024-03-01", "--to", "2024-03-09", "--where", "user_id <> 'u1'")
     report = run(home, day=8)
     assert ("exclusions have changed" in report["check"], "publish" in report) == (True, True)
+
+
+def test_an_hourly_training_is_due_only_with_samples_from_after_the_last(home):
+    now = datetime.now(UTC)
+    append(home, SAMPLES, [{"request_id": "r", "user_id": "u", "labelled": now, "day": now.date()}])
+    assert has_new_samples(home.spark, home.settings)
+    record_standing(home.lake, standing_of(home.lake).changed(last_run={"time": now.timestamp() + 1}))
+    assert not has_new_samples(home.spark, home.settings)

@@ -51,7 +51,7 @@ def usual_count(week: dict[date, int], day: date) -> float:
 
 
 def volume_faults(found: int, usual: float, largest: int, config: DataCheck) -> Iterator[str]:
-    if usual >= config.min_events and found < config.min_volume * usual:
+    if usual >= LEAST_USUAL and found < config.min_volume * usual:
         yield f"it has {found:,} events, and a usual day has {usual:,.0f} (data_check.min_volume)"
     if found > config.max_volume * largest:
         yield f"it has {found:,} events, and no day of the week before has over {largest:,} (data_check.max_volume)"
@@ -106,8 +106,9 @@ def _day_faults(night: Night, week: dict[date, int], usual: float) -> Iterator[s
     days = [days[0], days[len(days) // 2], days[-1]]  # three are enough for a median, and each is a scan
     second, until = F.pmod(F.unix_seconds("time"), F.lit(DAY_SECONDS)), DAY_SECONDS
     if not night.is_day_given or night.day >= datetime.now(UTC).date():
-        # The log may end in the middle of this day, so it is held against the same hours of the others.
-        [(until,)] = night.events.where(F.col("day") == night.day).agg(F.percentile_approx(second, 0.99)).collect()
+        # The log may end in the middle of this day, so it is held against the same hours of the others. Those end
+        # with its median event, since an export trails off in late events for hours.
+        [(until,)] = night.events.where(F.col("day") == night.day).agg(F.percentile_approx(second, 0.5)).collect()
     measures = {"users": F.approx_count_distinct("user_id"), "items": F.approx_count_distinct("item_id")}
     measures |= {
         f"events of the type {name}": F.count_if(F.col("type") == name) for name in night.settings.feedback.weights
@@ -117,8 +118,12 @@ def _day_faults(night: Night, week: dict[date, int], usual: float) -> Iterator[s
     counted = [by_day.get(day, [0] * (1 + len(measures))) for day in (night.day, *days)]
     own, *earlier = (dict(zip(measures, counts[1:], strict=True)) for counts in counted)
     usual *= sum(counts[0] for counts in counted[1:]) / sum(week[day] for day in days)
-    yield from volume_faults(found, usual, max(week.values()), config)
-    yield from mix_faults(own, earlier, found / max(median(counts[0] for counts in counted[1:]), 1), config)
+    early = counted[0][0]
+    scale = early / max(median(counts[0] for counts in counted[1:]), 1)
+    hours = f"by {until // 3600:02}:{until // 60 % 60:02} UTC " if until < DAY_SECONDS else ""
+    yield from volume_faults(found, 0, max(week.values()), config)  # a flood, in all its hours
+    for fault in (*volume_faults(early, usual, found, config), *mix_faults(own, earlier, scale, config)):
+        yield hours + fault
 
 
 def _quarantine_faults(night: Night, live: Stamp) -> Iterator[str]:
