@@ -63,6 +63,7 @@ def posted(client, route, body):
         return (response := client.post(f"/v1/{route}", json=body)).status_code == 200 and response.json()
 
 
+@pytest.mark.long
 def test_killing_any_part_loses_no_event_and_counts_none_twice(up):
     settings, client = up
     chance, wire, sent, over = random.Random(SEED), Wire(settings), {}, threading.Event()

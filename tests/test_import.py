@@ -106,6 +106,7 @@ def test_undated_writes_apply_in_order_and_keep_a_takedown(home):
     assert stored(home, ITEMS, "*") == once
 
 
+@pytest.mark.long
 def test_a_killed_import_is_simply_run_again(home):
     rows = [(n % 997, n, "click", 1_700_000_000 + 20 * n) for n in range(100_000)]
     file = home.table("log.csv", HEADER, [*rows, ("u", "", "click", 1_700_000_000)])

@@ -134,6 +134,7 @@ def test_the_first_night_gives_a_ranked_feed_from_the_log(first, api):
     assert [item["score"] for item in ranked["items"]] == pytest.approx([0.7, 0.2], abs=0.12)
 
 
+@pytest.mark.long
 def test_the_backtest_trains_on_earlier_days_and_scores_the_impressions(first, monkeypatch):
     home, _ = first
     monkeypatch.setenv("FRESHFEED_TRAINING__NETWORKS", '["wide_deep"]')

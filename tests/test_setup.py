@@ -81,6 +81,7 @@ def test_doctor_says_how_to_mend(home, monkeypatch):
     assert "secret" not in text
 
 
+@pytest.mark.long
 def test_launchers_run_from_a_table_to_an_outside_redis(home, spark, tmp_path):
     assert {path.stem for path in (ROOT / "jobs").glob("*.py")} > {*STEPS, "nightly"}
     rows = [(user, item, "click", "2024-03-01") for user, items in {"u": "AB", "w": "ABC"}.items() for item in items]

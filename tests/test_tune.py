@@ -61,6 +61,7 @@ def test_user_cf_equals_a_naive_one(spark):
     }
 
 
+@pytest.mark.long
 def test_every_source_finds_a_users_topics(site):
     site.run("nightly")
     user = int(np.argsort(np.bincount(LOG.users))[-100])
