@@ -9,8 +9,9 @@ Schema = dict[str, Any]
 
 INTRO = """# API reference
 
-Every route and body. [HTTP API](api.md) says how to use them, and [Running the API](serving.md#keys) which key each needs.
-An error is `{"detail": "the cause"}`. `curl -s localhost:8000/openapi.json | python scripts/api_reference.py` prints this page."""
+Every route and body. [HTTP API](api.md) says how to use them, and [Running the API](serving.md#keys) which key
+each needs. An error is `{"detail": "the cause"}`.
+`curl -s localhost:8000/openapi.json | python scripts/api_reference.py` prints this page."""
 BOUNDS = {"minimum": "from {:,g}", "maximum": "up to {:,g}", "maxItems": "up to {:,} entries"}
 
 
