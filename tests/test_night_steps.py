@@ -144,6 +144,8 @@ def test_the_data_check(home):
     for day, cause in causes.items():
         assert f"REFUSED The data check stopped {march(day)}: {cause}" in verdict(check_day, home, day)
     assert verdict(check_day, home) == "100 events, and a usual day has 1,200"
+    append(home, EVENTS, traffic(17, count=4)[1:])  # it trails off in late events, until the evening
+    assert verdict(check_day, home) == "103 events, and a usual day has 1,200"
 
     rejects = [{"kind": "events", "reason": "old trouble"}] * 3000
     append(home, QUARANTINE, rejects)
