@@ -19,7 +19,7 @@ from freshfeed.demo.processes import Crew, kill
 from freshfeed.errors import FreshfeedError
 from freshfeed.experiments.report import Report
 from freshfeed.experiments.text import report_lines
-from freshfeed.serve.admin_key import console_address
+from freshfeed.serve.admin_key import console_address, url_of
 from freshfeed.serve.lake_reader import LakeReader
 from freshfeed.serve.reported import stored_reports
 from freshfeed.services.kafka_server import PrivateKafka
@@ -82,7 +82,7 @@ class Show:
         with listen_on(port) as probe:
             port = probe.getsockname()[1]
         self._up = self._crew.start("freshfeed.cli", *self._place, "up", f"--port={port}")
-        url = f"http://{self._settings.serve.host}:{port}"
+        url = url_of(self._settings.serve.host, port)
         self._client = Client(url, self._settings.serve.api_key)
         for _ in self._watch.ticks("the API"):
             if self._up.poll() is not None:

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from freshfeed.batch.exclusions import read_log
 from freshfeed.batch.importing import Importer
-from freshfeed.batch.night import last_real_day
+from freshfeed.batch.night import events_per_day, last_real_day
 from freshfeed.batch.session import start_spark
 from freshfeed.config import Settings, load_settings
 from freshfeed.errors import FreshfeedError
@@ -46,7 +46,7 @@ class Workspace:
     @cached_property
     def last_day(self) -> date:
         """Of real traffic, as `nightly` finds it."""
-        if not (counts := dict(map(tuple, self.events.groupBy("day").count().collect()))):
+        if not (counts := events_per_day(self.events)):
             raise FreshfeedError(f"The lake {self.settings.lake_url} has no events.")
         return last_real_day(counts)
 
